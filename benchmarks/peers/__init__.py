@@ -1,0 +1,1 @@
+"""Other compilers' versions of our benchmark kernels."""
