@@ -1,0 +1,173 @@
+"""Where a tile's elements live: spread over lanes' registers, or arranged in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rocroller.ir.coordinates import CoordinateGraph, Edge, Merge, Split, Xor, axis_names
+from rocroller.ir.dtypes import Array
+
+
+class Digit(NamedTuple):
+    """A digit of a slot's or a thread's number, which counts `stride` elements along an axis.
+
+    With no axis, the threads that differ in it hold the same elements."""
+
+    axis: int | None
+    size: int
+    stride: int = 0
+
+
+def _merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
+    """The same numbering in the fewest digits, so that equal layouts compare equal."""
+    merged: list[Digit] = []
+    for digit in digits:
+        if merged and merged[-1].axis == digit.axis and merged[-1].size * merged[-1].stride == digit.stride:
+            merged[-1] = Digit(digit.axis, merged[-1].size * digit.size, merged[-1].stride)
+        elif digit.size > 1:
+            merged.append(digit)
+    return tuple(merged)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which element each thread holds in each of its slots. Digits are listed fastest first.
+
+    It is the normal form of a coordinate graph that splits "slot" and "thread" and merges the digits into axes. Its
+    shape is the padded one. Make one with `Layout.of`."""
+
+    rank: int
+    slots: tuple[Digit, ...]
+    threads: tuple[Digit, ...]
+
+    @staticmethod
+    def of(rank: int, slots: Iterable[Digit], threads: Iterable[Digit]) -> Layout:
+        return Layout(rank, _merged(slots), _merged(threads))
+
+    def __repr__(self) -> str:
+        def spell(digits: tuple[Digit, ...]) -> str:
+            return " ".join(f"{d.size}" + ("*" if d.axis is None else f"@{d.axis}:{d.stride}") for d in digits)
+
+        return f"slots({spell(self.slots)}) threads({spell(self.threads)})"
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(prod(d.size for d in self.slots + self.threads if d.axis == axis) for axis in range(self.rank))
+
+    @cached_property
+    def slot_count(self) -> int:
+        return prod(digit.size for digit in self.slots)
+
+    @cached_property
+    def thread_count(self) -> int:
+        return prod(digit.size for digit in self.threads)
+
+    @cached_property
+    def graph(self) -> CoordinateGraph:
+        edges: list[Edge] = []
+        named: dict[str, Digit] = {}
+        for source, digits in (("slot", self.slots), ("thread", self.threads)):
+            names = tuple(f"{source}{place}" for place in range(len(digits)))
+            edges.append(Split((source,), names, tuple(digit.size for digit in digits)))
+            named.update(zip(names, digits, strict=True))
+        for axis, result in enumerate(axis_names(self.rank)):
+            along = {name: digit.stride for name, digit in named.items() if digit.axis == axis}
+            edges.append(Merge(tuple(along), (result,), tuple(along.values())))
+        return CoordinateGraph(tuple(edges), axis_names(self.rank))
+
+    def element(self, thread: Any, slot: Any) -> tuple[Any, ...]:
+        return self.graph({"thread": thread, "slot": slot})
+
+    @cached_property
+    def offsets(self) -> list[tuple[int, ...]]:
+        """For each slot, how far its element is from that of the same thread's first slot."""
+        offsets = [(0,) * self.rank]
+        for axis, size, stride in self.slots:
+            assert axis is not None
+            offsets = [(*o[:axis], o[axis] + i * stride, *o[axis + 1 :]) for i in range(size) for o in offsets]
+        return offsets
+
+    @cached_property
+    def slot_at(self) -> dict[tuple[int, ...], int]:
+        return {offset: slot for slot, offset in enumerate(self.offsets)}
+
+    @cached_property
+    def table(self) -> tuple[Array, ...]:
+        """For each axis, the elements' indices by thread and slot."""
+        shape = self.thread_count, self.slot_count
+        indices = self.element(np.arange(shape[0])[:, None], np.arange(shape[1]))
+        return tuple(np.broadcast_to(index, shape) for index in indices)
+
+    def run(self, axis: int, across_threads: int = 1) -> int:
+        """How many adjacent elements along an axis one thread holds, or the first few threads together."""
+        digits, covered = list(self.slots), 1
+        for digit in self.threads:
+            digits.append(digit._replace(size=min(digit.size, max(across_threads // covered, 1))))
+            covered *= digit.size
+        length = 1
+        for digit in sorted(digits, key=lambda digit: digit.stride):
+            if digit.axis == axis and digit.stride == length:
+                length *= digit.size
+        return length
+
+    def runs(self, axis: int, length: int) -> list[list[int]]:
+        """The slots, in groups of `length` adjacent elements along an axis."""
+        if length == 1:
+            return [[slot] for slot in range(self.slot_count)]
+        firsts = [offset for offset in self.offsets if offset[axis] % length == 0]
+        return [[self.slot_at[(*o[:axis], o[axis] + i, *o[axis + 1 :])] for i in range(length)] for o in firsts]
+
+    def with_axes(self, sources: Sequence[int | None]) -> Layout:
+        """The layout of a tile whose axis i is this one's `sources[i]`, or is new and of size 1.
+
+        Threads that differed only along a dropped axis now hold copies."""
+        moved = {source: axis for axis, source in enumerate(sources) if source is not None}
+        slots = [d._replace(axis=moved[d.axis]) for d in self.slots if d.axis in moved]
+        threads = [d._replace(axis=moved[d.axis]) if d.axis in moved else Digit(None, d.size) for d in self.threads]
+        return Layout.of(len(sources), slots, threads)
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A tile in shared memory: rows along the first axis of `order`, cut into chunks that a swizzle permutes.
+
+    Chunk c of row r stands at place c ^ (r // period % phases)."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # the axes, fastest first
+    chunk: int = 1
+    period: int = 1
+    phases: int = 1
+
+    @cached_property
+    def graph(self) -> CoordinateGraph:
+        """From the axes to the offset, in elements."""
+        if not self.shape:
+            return CoordinateGraph((Merge((), ("offset",), ()),), ("offset",))
+        along, *across = (axis_names(len(self.shape))[axis] for axis in self.order)
+        length, *sizes = (self.shape[axis] for axis in self.order)
+        edges: list[Edge] = [Merge(tuple(across), ("row",), tuple(prod(sizes[:i]) for i in range(len(sizes))))]
+        if self.phases == 1:
+            edges.append(Merge((along, "row"), ("offset",), (1, length)))
+        else:
+            span = self.chunk * self.phases
+            edges += [
+                Split((along,), ("item", "chunk", "span"), (self.chunk, self.phases, length // span)),
+                Split(("row",), ("repeat", "phase", "cycle"), (self.period, self.phases, 1)),
+                Xor(("chunk", "phase"), ("place",)),
+                Merge(("item", "place", "span", "row"), ("offset",), (1, self.chunk, span, length)),
+            ]
+        return CoordinateGraph(tuple(edges), ("offset",))
+
+    def offset(self, index: Sequence[Any]) -> Any:
+        return self.graph(dict(zip(axis_names(len(self.shape)), index, strict=True)))[0]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)

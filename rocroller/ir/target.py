@@ -1,0 +1,106 @@
+"""What the passes know of a chip. Each back end fills these in; nothing above it asks which vendor it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rocroller.ir import dtypes, ops
+from rocroller.ir.dtypes import DType
+from rocroller.ir.layouts import Layout
+from rocroller.ir.ops import Op
+
+
+class MatrixInstruction(NamedTuple):
+    """d = a @ b + c across one wave. The layouts' slots are the operands' items, from the lowest bits up."""
+
+    name: str
+    operand: DType
+    a: Layout  # (m, k)
+    b: Layout  # (k, n)
+    d: Layout  # (m, n), and c's
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class SharedRead(NamedTuple):
+    """A read of shared memory in which lanes fetch for each other.
+
+    Each lane points at `run` adjacent items. `source(lane, item)` gives, on ints or arrays, the lane whose run holds a
+    lane's item, and its place in that run."""
+
+    name: str
+    itemsize: int
+    items: int  # that each lane receives
+    run: int
+    source: Callable[[Any, Any], tuple[Any, Any]]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class BankPhases(NamedTuple):
+    """How shared memory serves an access: each group of lanes takes as many cycles as its busiest 4-byte bank."""
+
+    banks: int
+    groups: tuple[tuple[int, ...], ...]
+
+
+def lanes_in_runs(wave: int, run: int) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(range(first, first + run)) for first in range(0, wave, run))
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    wave: int  # lanes
+    compute_units: int
+    shared_bytes: int  # that a workgroup may use
+    lane_registers: int  # 32-bit registers that one lane may use
+    unit_registers: int  # those of all the lanes on a compute unit
+    most_workitems: int  # in one launch
+    matrix_instructions: tuple[MatrixInstruction, ...]  # one per operand type
+    shared_reads: tuple[SharedRead, ...]  # the widest first
+    read_phases: Mapping[int, BankPhases]  # by bytes per lane: 4 (and fewer), 8 and 16
+    write_phases: Mapping[int, BankPhases]
+    primitives: frozenset[tuple[Op, DType]]  # elementwise operations, by the type of their last operand
+    casts: frozenset[tuple[DType, DType]]  # from, to
+    atomics: frozenset[tuple[str, DType]]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_WORDS = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64)
+_REALS = (dtypes.float32, dtypes.float64)
+_ARITHMETIC = (ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.NEGATIVE, *ops.COMPARISONS)
+_LOGIC = (ops.AND, ops.OR, ops.XOR, ops.INVERT)
+_ROUNDINGS = (ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT)
+_NATIVE = (ops.NATIVE_EXP2, ops.NATIVE_LOG2, ops.NATIVE_RECIPROCAL, ops.NATIVE_RSQRT)
+
+# What every back end selects. Passes expand all else into these, unless a target lists it too.
+# DIVIDE and SQRT round correctly. Scalars narrower than 32 bits are only chosen, cast, packed and moved.
+BASE_PRIMITIVES = frozenset(
+    [(op, t) for op in (*_ARITHMETIC, *_LOGIC, ops.SHIFT_LEFT, ops.SHIFT_RIGHT) for t in _WORDS]
+    + [(op, t) for op in (ops.MINIMUM, ops.MAXIMUM) for t in _WORDS[:2]]
+    + [(op, dtypes.uint32) for op in (ops.MULTIPLY_HIGH, ops.LEADING_ZEROS)]
+    + [(op, t) for op in (*_ARITHMETIC, *_ROUNDINGS, ops.FMA, ops.ABSOLUTE) for t in _REALS]
+    + [(op, t) for op in (ops.DIVIDE, ops.SQRT, ops.FMIN, ops.FMAX) for t in _REALS]
+    + [(op, dtypes.float32) for op in _NATIVE]
+    + [(op, dtypes.bool_) for op in _LOGIC]
+    + [(op, t) for op in (ops.WHERE, ops.BITCAST) for t in dtypes.SUPPORTED - {dtypes.bool_}]
+)
+# A float becomes an integer by truncation, saturating, with NaN giving anything.
+BASE_CASTS = frozenset(
+    [(a, b) for a in _WORDS for b in _WORDS]
+    + [pair for a in dtypes.INTEGERS if a.itemsize < 4 for b in _WORDS[:2] for pair in ((a, b), (b, a))]
+    + [pair for a in _WORDS[:2] for b in _REALS for pair in ((a, b), (b, a))]
+    + [pair for a in (dtypes.float16, dtypes.float64) for pair in ((a, dtypes.float32), (dtypes.float32, a))]
+    + [(dtypes.bfloat16, dtypes.float32)]
+)
+BASE_ATOMICS = frozenset(
+    [(kind, t) for kind in ops.ATOMIC_KINDS for t in _WORDS]
+    + [(kind, t) for kind in ("add", "exchange") for t in _REALS]
+)
