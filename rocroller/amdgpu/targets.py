@@ -1,0 +1,97 @@
+"""What the passes know of gfx90a, gfx942 and gfx950. Importing this builds no instruction table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from rocroller.ir import dtypes, ops
+from rocroller.ir.dtypes import DType
+from rocroller.ir.layouts import Digit, Layout
+from rocroller.ir.target import (
+    BASE_ATOMICS,
+    BASE_CASTS,
+    BASE_PRIMITIVES,
+    BankPhases,
+    MatrixInstruction,
+    SharedRead,
+    Target,
+    lanes_in_runs,
+)
+
+WAVE = 64
+SIMDS = 4  # on a compute unit
+TYPE_NAMES = {
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.int8: "i8",
+    dtypes.int32: "i32",
+    dtypes.uint32: "u32",
+    dtypes.int64: "i64",
+    dtypes.uint64: "u64",
+    dtypes.float32: "f32",
+    dtypes.float64: "f64",
+}
+
+
+def _mfma(operand: DType, k: int) -> MatrixInstruction:
+    """The 16 x 16 x k product. Each group of 16 lanes holds a quarter of k, and a quarter of the result's rows."""
+    items = k // 4
+    a = Layout.of(2, [Digit(1, items, 1)], [Digit(0, 16, 1), Digit(1, 4, items)])
+    slot_rows, group_rows = (4, 1) if operand == dtypes.float64 else (1, 4)
+    d = Layout.of(2, [Digit(0, 4, slot_rows)], [Digit(1, 16, 1), Digit(0, 4, group_rows)])
+    name = f"v_mfma_{TYPE_NAMES[dtypes.accumulator_of(operand)]}_16x16x{k}_{TYPE_NAMES[operand]}"
+    return MatrixInstruction(name, operand, a, a.with_axes((1, 0)), d)
+
+
+def _matrix_instructions(half_depth: int, byte_depth: int) -> tuple[MatrixInstruction, ...]:
+    depths = {dtypes.float16: half_depth, dtypes.bfloat16: half_depth, dtypes.int8: byte_depth}
+    return tuple(_mfma(operand, k) for operand, k in (depths | {dtypes.float32: 4, dtypes.float64: 4}).items())
+
+
+def _transposed_halves(lane: Any, item: Any) -> tuple[Any, Any]:
+    return lane // 16 * 16 + 4 * item + lane % 16 // 4, lane % 4
+
+
+def _in_fours(*groups: Iterable[int]) -> tuple[tuple[int, ...], ...]:
+    """Groups of lanes, given the first lane of each four. The upper half of the wave repeats the lower."""
+    return tuple(tuple(half + first + n for first in group for n in range(4)) for half in (0, 32) for group in groups)
+
+
+_IN_RUNS = {size: BankPhases(32, lanes_in_runs(WAVE, 128 // size)) for size in (4, 8, 16)}
+
+_GFX90A = Target(
+    name="gfx90a",
+    wave=WAVE,
+    compute_units=110,
+    shared_bytes=64 << 10,
+    lane_registers=512,
+    unit_registers=512 * WAVE * SIMDS,
+    most_workitems=(1 << 32) - 1,
+    matrix_instructions=_matrix_instructions(16, 16),
+    shared_reads=(),
+    read_phases=_IN_RUNS | {16: BankPhases(32, _in_fours((0, 20), (4, 16), (8, 28), (12, 24)))},
+    write_phases=_IN_RUNS,
+    primitives=BASE_PRIMITIVES,
+    casts=BASE_CASTS,
+    atomics=BASE_ATOMICS,
+)
+_GFX942 = replace(_GFX90A, name="gfx942", compute_units=304, matrix_instructions=_matrix_instructions(16, 32))
+_GFX950 = replace(
+    _GFX942,
+    name="gfx950",
+    compute_units=256,
+    shared_bytes=160 << 10,
+    matrix_instructions=_matrix_instructions(32, 64),
+    shared_reads=(SharedRead("ds_read_b64_tr_b16", 2, 4, 4, _transposed_halves),),
+    read_phases={
+        4: _IN_RUNS[4],
+        8: BankPhases(64, lanes_in_runs(WAVE, 32)),
+        16: BankPhases(64, _in_fours((0, 12, 20, 24), (4, 8, 16, 28))),
+    },
+    primitives=BASE_PRIMITIVES | {(ops.MINIMUM, dtypes.float32), (ops.MAXIMUM, dtypes.float32)},
+    casts=BASE_CASTS | {(dtypes.float32, dtypes.bfloat16)},
+)
+
+TARGETS: dict[str, Target] = {target.name: target for target in (_GFX90A, _GFX942, _GFX950)}
