@@ -61,6 +61,16 @@ class Node:
     def with_attrs(self, **attrs: Any) -> Node:
         return self.copy(attrs=self.attrs | attrs)
 
+    @property
+    def value_count(self) -> int:
+        """How many operands of a LOAD, STORE or ATOMIC come before its dynamic offsets and mask."""
+        return 0 if self.op is ops.LOAD else 2 if self.attrs.get("kind") == "cas" else 1
+
+    @property
+    def bound_variables(self) -> tuple[Var, ...]:
+        """Those that a GRID or LOOP gives its body, or a BIND gives the nodes after it."""
+        return (self.attrs["variable"],) if "variable" in self.attrs else self.attrs.get("variables", ())
+
     def expressions(self) -> Iterator[Expr]:
         """Those in its shape and its attributes."""
         for value in (*self.attrs.values(), self.shape):

@@ -30,6 +30,7 @@ class Launch:
     arguments: tuple[Buffer | Scalar, ...]  # laid out in order, each naturally aligned; a buffer is its address
     shared_bytes: int  # AMD code objects declare them; on NVIDIA the launch asks for them
     written: frozenset[Buffer]
+    wave: int = 64  # the lanes that shuffles and matrix instructions span
 
     def __repr__(self) -> str:
         return f"{self.kernel}[{self.workgroups}, {self.workgroup}]{self.arguments}"

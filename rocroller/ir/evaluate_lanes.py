@@ -1,0 +1,154 @@
+"""The meaning of a lane program, in NumPy: one workgroup at a time, with all its lanes in step.
+
+A scalar is an array with an element per lane, and a vector has a row of words per lane."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from rocroller.ir import dtypes
+from rocroller.ir.dtypes import Array, DType
+from rocroller.ir.errors import CompilerBug
+from rocroller.ir.evaluate import Evaluator, Memory
+from rocroller.ir.layouts import Layout
+from rocroller.ir.nodes import Node
+from rocroller.ir.plan import Launch, Scalar
+
+
+class HostEvaluator(Evaluator):
+    """Runs a program that may launch lane programs."""
+
+    def _kernel(self, node: Node) -> None:
+        launch: Launch = node.attrs["launch"]
+        for workgroup in range(self.host(launch.workgroups)):
+            _Workgroup(self, launch, workgroup).run(node.regions[0])
+
+
+def _items(x: Array, dtype: DType) -> Array:
+    """The same bits, as a row of items per lane."""
+    return np.ascontiguousarray(x).reshape(len(x), -1).view(dtype)
+
+
+def _as_value(bits: Array, node: Node) -> Array:
+    return _items(bits, node.dtype).reshape(len(bits), *node.shape)  # type: ignore[arg-type]
+
+
+def _size_in_bytes(node: Node) -> int:
+    return node.dtype.itemsize * prod(node.shape)  # type: ignore[arg-type]
+
+
+def _matrices(words: Array, layout: Layout, dtype: DType) -> Array:
+    """The matrix that each wave holds."""
+    items = _items(words, dtype).reshape(-1, layout.thread_count, layout.slot_count)
+    matrices = np.zeros((len(items), *layout.shape), dtype)
+    matrices[:, *layout.table] = items
+    return matrices
+
+
+class _Workgroup(Evaluator):
+    def __init__(self, host: Evaluator, launch: Launch, number: int) -> None:
+        super().__init__(host.known, host.memories)
+        self.launch, self.number = launch, number
+        self.lanes = np.arange(launch.workgroup, dtype=np.int32)
+        self.shared = Memory("shared memory", np.full(launch.shared_bytes, 0xFF, np.uint8))
+
+    def everywhere(self, value: Any, node: Node) -> Array:
+        return np.full((len(self.lanes), *self.sizes(node.shape)), dtypes.convert(value, node.dtype))
+
+    def truth(self, condition: Array) -> bool:
+        if condition.any() != condition.all():
+            raise CompilerBug("The lanes of a workgroup disagree about a branch.")
+        return bool(condition[0])
+
+    def _constant(self, node: Node) -> Array:
+        return self.everywhere(node.attrs["value"], node)
+
+    def _argument(self, node: Node) -> Array:
+        argument = self.launch.arguments[node.attrs["index"]]
+        assert isinstance(argument, Scalar)
+        return self.everywhere(self.host(argument.value), node)
+
+    def _workgroup_id(self, node: Node) -> Array:
+        return self.everywhere(self.number, node)
+
+    def _workitem_id(self, node: Node) -> Array:
+        return self.lanes
+
+    def _bitcast(self, node: Node, x: Array) -> Array:
+        return _as_value(x, node)
+
+    def _vector(self, node: Node, *parts: Array) -> Array:
+        return _as_value(np.concatenate([_items(part, dtypes.uint8) for part in parts], axis=1), node)
+
+    _pack = _vector
+
+    def _extract(self, node: Node, vector: Array) -> Array:
+        return _as_value(vector[:, node.attrs["word"] :][:, : node.dtype.itemsize // 4], node)
+
+    def _unpack(self, node: Node, word: Array) -> Array:
+        return _items(word, node.dtype)[:, node.attrs["item"]]
+
+    def _mma(self, node: Node, a: Array, b: Array, c: Array) -> Array:
+        instruction = node.attrs["instruction"]
+        accumulator = dtypes.accumulator_of(instruction.operand)
+        d = self._dot(
+            node.copy(dtype=accumulator),
+            _matrices(a, instruction.a, instruction.operand),
+            _matrices(b, instruction.b, instruction.operand),
+            _matrices(c, instruction.d, accumulator),
+        )
+        return _as_value(d[:, *instruction.d.table].reshape(len(self.lanes), -1), node)
+
+    def _shuffle_xor(self, node: Node, x: Array) -> Any:
+        return x[self.lanes ^ node.attrs["mask"]]
+
+    def _shuffle(self, node: Node, x: Array, lane: Array) -> Any:
+        return x[self.lanes // self.launch.wave * self.launch.wave + lane]
+
+    def global_access(self, node: Node, size: int, args: Sequence[Array]) -> tuple[Memory, Array, Array]:
+        uniform, varying, active = args
+        immediate, itemsize = node.attrs["immediate"], node.attrs["buffer"].dtype.itemsize
+        memory = self.memories[node.attrs["buffer"].name]
+        offset = uniform.astype(np.int64) + varying + immediate
+        if uniform.dtype == dtypes.int32 and (active & ((uniform | varying | immediate) < 0)).any():
+            raise CompilerBug(f"{node.line}: part of a 32-bit offset is negative.")
+        if (active & ((offset + self.known.get(repr(node.attrs["buffer"].address), 0)) % size != 0)).any():
+            raise CompilerBug(f"{node.line}: a global access is misaligned.")
+        offsets = offset[:, None] // itemsize + np.arange(size // itemsize)
+        return memory, offsets, np.broadcast_to(active[:, None], offsets.shape)
+
+    def _global_load(self, node: Node, *address: Array) -> Array:
+        memory, offsets, active = self.global_access(node, _size_in_bytes(node), address)
+        return _as_value(memory.load(offsets, active), node)
+
+    def _global_store(self, node: Node, *args: Array) -> None:
+        memory, offsets, active = self.global_access(node, _size_in_bytes(node.args[3]), args[:3])
+        memory.store(offsets, active, _items(args[3], memory.flat.dtype))
+
+    def _global_atomic(self, node: Node, *args: Array) -> Array:
+        memory, offsets, active = self.global_access(node, _size_in_bytes(node), args[:3])
+        return _as_value(memory.update(offsets, active, node.attrs["kind"], [x[:, None] for x in args[3:]]), node)
+
+    def shared_access(self, node: Node, address: Array, size: int) -> tuple[Array, Array]:
+        first = address + node.attrs["immediate"]
+        if (first % size).any() or address.min() < 0:
+            raise CompilerBug(f"{node.line}: a shared address is misaligned or negative.")
+        offsets = first[:, None] + np.arange(size)
+        return offsets, np.ones(offsets.shape, bool)
+
+    def _shared_load(self, node: Node, address: Array) -> Array:
+        read = node.attrs["instruction"]
+        if read is None:
+            return _as_value(self.shared.load(*self.shared_access(node, address, _size_in_bytes(node))), node)
+        runs = self.shared.load(*self.shared_access(node, address, read.run * read.itemsize))
+        lane = self.lanes[:, None] % self.launch.wave
+        source, place = read.source(lane, np.arange(read.items))
+        items = _items(runs, dtypes.UNSIGNED_OF_SIZE[read.itemsize])
+        return _as_value(items[self.lanes[:, None] - lane + source, place], node)
+
+    def _shared_store(self, node: Node, address: Array, value: Array) -> None:
+        self.shared.store(*self.shared_access(node, address, _size_in_bytes(node.args[1])), _items(value, dtypes.uint8))
