@@ -26,6 +26,7 @@ Modifiers are the encoding's fields, by name. One that is absent has its default
                         any of them selects the SDWA form: 0-3 a byte, 4-5 a word, 6 (default) all
     dst_unused          SDWA: 0 pads with zeros, 1 extends the sign, 2 preserves
     e64                 the long form although the short one would do
+    literal             bit i keeps source i a literal although it could be inline, as a linker leaves it
     offset              bytes; ds_read2 and ds_write2 have offset0 and offset1, in elements
     offen, idxen        a buffer address holds an offset, an index, or (index, offset)
     sc0, nt, sc1        cache controls; on gfx90a and on scalar loads, sc0 is glc and nt is slc

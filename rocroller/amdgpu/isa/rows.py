@@ -96,18 +96,24 @@ class Row:
 
     `traits` may hold:
         load, store, atomic     what it does to its memory (an atomic has all three)
+        returns                 a vector memory atomic that gives the old value
+        two                     ds_read2 or ds_write2: two addresses per lane
         to_lds                  loads from global memory into LDS at M0
         cache                   writes back or invalidates a cache
         branch                  may go to its label; `jump` too if it never falls through
         end                     ends the wave
         trans, dot              runs on the transcendental or dot-product path
         lane                    reads or writes one lane: v_readlane, v_readfirstlane, v_writelane
+        unmasked                a vector instruction that ignores EXEC
+        relative                its register number is offset by M0
         swap                    trades lanes between two registers
         partial                 writes only a part of its result register
-        op_sel                  a VOP3 instruction that takes op_sel
+        op_sel                  VOP3 that takes op_sel; with `byte_sel`, bits 3:2 pick a byte of the result
+        bitop3, scaled          takes a truth table; takes two scales
         mix                     v_fma_mix: op_sel_hi marks the sources that are f16, and defaults to 0
         plain                   has only its own encoding: no VOP3, DPP or SDWA form
         no_sdwa, no_dpp         lacks that form
+        no_dst_sel              its SDWA form selects only from the source
         commutes                src0 and src1 may be exchanged
     """
 
