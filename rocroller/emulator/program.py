@@ -1,0 +1,127 @@
+"""A kernel's decoded instructions, each bound to the function that executes it."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from itertools import pairwise
+
+from rocroller.amdgpu.code_object import read_code_object
+from rocroller.amdgpu.decode import decode
+from rocroller.amdgpu.hazards import missing_wait_states
+from rocroller.amdgpu.machine import Code, Instruction, Label
+from rocroller.amdgpu.printer import instruction_text
+from rocroller.amdgpu.registers import SGPRS, Register
+from rocroller.emulator.batch import Batch, Execute
+from rocroller.emulator.findings import Finding, Unsupported
+from rocroller.emulator.instructions import bind
+from rocroller.emulator.instructions.operands import Context, nothing
+
+_USUAL_FLOAT_MODE = 0xF0  # round to nearest even, and keep denormals
+_STEERING = frozenset({"s_barrier", "s_setpc_b64", "s_swappc_b64"})
+
+
+class Step:
+    """An instruction ready to run. The scheduler itself carries out those that `steer` waves."""
+
+    __slots__ = ("address", "execute", "instruction", "joins", "next", "reads", "steers", "target", "touched", "writes")
+    execute: Execute
+
+    def __init__(self, instruction: Instruction, address: int) -> None:
+        row, operands = instruction.row, instruction.operands
+        self.instruction = instruction
+        self.address = address  # in the code object's image
+        self.reads = row.implicit_read_mask | _mask([operands[position] for position in row.reads])
+        self.writes = row.implicit_write_mask | _mask([operands[position] for position in row.writes])
+        self.touched = self.reads | self.writes
+        self.steers = row.name in _STEERING or not row.traits.isdisjoint(("branch", "end"))
+        self.joins = False  # a branch leads here
+        self.next: Step | None = None
+        self.target: Step | None = None
+
+
+def _mask(operands: list[object]) -> int:
+    mask = 0
+    for operand in operands:
+        if isinstance(operand, Register):
+            mask |= operand.mask
+    return mask
+
+
+def _raising(error: type[Exception], cause: str) -> Execute:
+    def execute(batch: Batch) -> None:
+        raise error(cause)
+
+    return execute
+
+
+class Program:
+    def __init__(self, code_object: bytes, name: str) -> None:
+        self.code_object = read_code_object(code_object)
+        self.processor = self.code_object.processor
+        self.kernel = self.code_object.kernel(name)
+        self.entry = self.code_object.entry(name)
+        instructions = [item for item in self.kernel.code if isinstance(item, Instruction)]
+        sets_mode = any(instruction.row.name.startswith("s_setreg") for instruction in instructions)
+        self.usual_mode = self.kernel.float_mode == _USUAL_FLOAT_MODE and not (self.kernel.fp16_overflow or sets_mode)
+        # Our own kernels, which carry their source lines, are also held to the safe rules that LLVM does not follow.
+        self.strict = any(instruction.line for instruction in instructions)
+        self.steps: dict[int, Step] = {}
+        self._link(self.kernel.code, self.entry)
+
+    def at(self, address: int) -> Step:
+        """The step at an address of the image. Functions are decoded when they are first called."""
+        if address not in self.steps:
+            if address % 4 or not 0 <= address < len(self.code_object.image):
+                raise Finding("jumps outside the code object")
+            code = decode(self.code_object.image, self.processor, entries=(address,))
+            for item in code:
+                if isinstance(item, Instruction):
+                    item.address -= self.entry
+            self._link(code, self.entry)
+        return self.steps[address]
+
+    def describe(self, instruction: Instruction) -> str:
+        return f"`{instruction_text(instruction, self.processor)}` at {instruction.address:+#x}"
+
+    def _link(self, code: Code, origin: int) -> None:
+        steps = {item: Step(item, origin + item.address) for item in code if isinstance(item, Instruction)}
+        labelled: dict[Label, Step] = {}
+        following = None
+        for item in reversed(code):
+            if isinstance(item, Instruction):
+                following = steps[item]
+            elif following:
+                labelled[item], following.joins = following, True
+        for step, after in pairwise(steps.values()):
+            step.next = after
+        for instruction, step in steps.items():
+            if "branch" in instruction.row.traits:
+                step.target = next((labelled[op] for op in instruction.operands if isinstance(op, Label)), None)
+            step.execute = self._bind(step)
+            self.steps.setdefault(step.address, step)
+        for instruction, earlier, missing, rule in missing_wait_states(
+            code, self.processor, xnack=self.code_object.xnack, strict=self.strict
+        ):
+            cause = f"needs {missing} more wait state{'s' * (missing > 1)} after {self.describe(earlier)}: {rule}"
+            steps[instruction].execute = _raising(Finding, cause)
+
+    def _bind(self, step: Step) -> Execute:
+        kernel, instruction = self.kernel, step.instruction
+        granted = {"s": kernel.sgprs, "v": kernel.vgprs, "a": kernel.agprs}
+        for operand in instruction.operands:
+            if isinstance(operand, Register) and (operand.file != "s" or operand.first < SGPRS):
+                count = granted[operand.file]
+                if operand.index + operand.count > count:
+                    cause = f"uses {operand}, but the descriptor grants {count} {operand.file.upper()}GPRs"
+                    return _raising(Finding, cause)
+        if step.steers:
+            return nothing
+        try:
+            return bind(instruction, Context(self.processor, self.strict, self.usual_mode, step.address))
+        except Unsupported as gap:
+            return _raising(Unsupported, str(gap))
+
+
+@lru_cache(maxsize=16)
+def load(code_object: bytes, name: str) -> Program:
+    return Program(code_object, name)

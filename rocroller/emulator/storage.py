@@ -1,0 +1,136 @@
+"""Gathers and scatters on bytes, shared by global memory, LDS and scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rocroller.emulator.findings import Array
+from rocroller.emulator.waves import ZERO, Word
+
+UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
+_LONG_RUN = 32
+
+
+def alignment(at: Array, size: int) -> int:
+    """The largest of 1, 2 and 4 that divides the size and every address."""
+    bits = int(np.bitwise_or.reduce(at, axis=None)) | size | 4
+    return bits & -bits
+
+
+def _pieces(data: Array, at: Array, size: int, unit: int) -> tuple[Array, list[Array]]:
+    """A view of `data` in items of `unit` bytes, and the index into it of each item of the accesses."""
+    if int(np.bitwise_or.reduce(at, axis=None)) % unit:
+        view, step = np.ndarray((len(data) - unit + 1,), UNSIGNED[unit], data, strides=(1,)), unit
+    else:
+        view, step, at = data.view(UNSIGNED[unit]), 1, at >> unit.bit_length() - 1
+    return view, [at + item * step if item else at for item in range(size // unit)]
+
+
+def gather(data: Array, at: Array, size: int) -> list[Array]:
+    """The dwords of `size` bytes at each address; a byte or a short is zero-extended."""
+    view, indices = _pieces(data, at, size, min(size, 4))
+    return [view[index].astype(np.uint32, copy=False) for index in indices]
+
+
+def scatter(data: Array, at: Array, size: int, dwords: Sequence[Array]) -> None:
+    view, indices = _pieces(data, at, size, min(size, 4))
+    for index, dword in zip(indices, dwords, strict=True):
+        view[index] = dword
+
+
+def compress(values: Array, shape: tuple[int, ...], mask: Array | None) -> Array:
+    """The values of the lanes in `mask`, which has the full shape, as a flat array."""
+    if values.shape != shape:
+        values = np.broadcast_to(values, shape)
+    return values.reshape(-1) if mask is None else values[mask]
+
+
+def expand(values: Array, shape: tuple[int, ...], mask: Array | None) -> Array:
+    """The reverse of `compress`, with zeros in the other lanes."""
+    if mask is None:
+        return values.reshape(shape)
+    full = np.zeros(shape, values.dtype)
+    full[mask] = values
+    return full
+
+
+class Atomic(NamedTuple):
+    """`combine(old, *operands)` is what an atomic leaves in memory, all seen as `dtype`."""
+
+    combine: Callable[..., Array]
+    dtype: type
+
+    @property
+    def size(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def apply(self, data: Array, at: Array, operands: Sequence[Array]) -> Array:
+        """Update memory for each lane in turn, and give the bits that each lane found."""
+        memory, index = data.view(self.dtype), at // self.size
+        operands = [operand.view(self.dtype) for operand in operands]
+        found = np.empty(len(at), self.dtype)
+        order = np.argsort(index, kind="stable")
+        starts = np.flatnonzero(np.diff(index[order], prepend=-1))
+        ends = np.append(starts[1:], len(at))
+        if isinstance(self.combine, np.ufunc):
+            long = ends - starts > _LONG_RUN
+            for start, end in zip(starts[long], ends[long], strict=True):
+                lanes = order[start:end]
+                terms = np.concatenate([memory[index[lanes[:1]]], operands[0][lanes]])
+                history = self.combine.accumulate(terms, dtype=self.dtype)
+                found[lanes], memory[index[lanes[0]]] = history[:-1], history[-1]
+            starts, ends = starts[~long], ends[~long]
+        while len(starts):  # the next lane of every address at once
+            lanes = order[starts]
+            found[lanes] = old = memory[index[lanes]]
+            memory[index[lanes]] = self.combine(old, *(operand[lanes] for operand in operands))
+            more = starts + 1 < ends
+            starts, ends = starts[more] + 1, ends[more]
+        return found.view(UNSIGNED[self.size])
+
+
+class GroupBytes:
+    """`size` bytes for each workgroup of a batch. They share one copy until they store different things."""
+
+    def __init__(self, size: int, fill: int = 0) -> None:
+        self.size = size + -size % 16 or 16
+        self.data = np.full(self.size, fill, np.uint8) if fill else np.zeros(self.size, np.uint8)
+        self.origins = np.zeros((1, 1, 1), np.int64)
+
+    def separate(self, groups: int) -> None:
+        if groups > len(self.origins):
+            self.data = np.tile(self.data, groups)
+            self.origins = np.arange(groups).reshape(-1, 1, 1) * self.size
+
+    def load(self, at: Array, size: int) -> list[Array]:
+        return gather(self.data, self.origins + at, size)
+
+    def store(self, at: Array, size: int, dwords: Sequence[Array], mask: Array | None) -> None:
+        shapes = [part.shape for part in (at, mask, *dwords) if part is not None]
+        self.separate(max(shape[0] for shape in shapes))
+        shape = np.broadcast_shapes(self.origins.shape, *shapes)
+        if mask is not None:
+            mask = np.broadcast_to(mask, shape)
+        flat = [compress(dword, shape, mask) for dword in dwords]
+        scatter(self.data, compress(self.origins + at, shape, mask), size, flat)
+
+
+class PrivateMemory:
+    """LDS or scratch: bytes that start undefined, and that may be given undefined values."""
+
+    def __init__(self, size: int) -> None:
+        self.bits = GroupBytes(size)
+        self.doubts = GroupBytes(size, fill=0xFF)
+
+    def load(self, at: Array, size: int, mask: Array | None) -> list[Word]:
+        if mask is not None:
+            at = np.where(mask, at, 0)
+        doubts = self.doubts.load(at, size)
+        return list(zip(self.bits.load(at, size), [doubt if doubt.any() else None for doubt in doubts], strict=True))
+
+    def store(self, at: Array, size: int, words: Sequence[Word], mask: Array | None) -> None:
+        self.bits.store(at, size, [bits for bits, _ in words], mask)
+        self.doubts.store(at, size, [ZERO if doubt is None else doubt for _, doubt in words], mask)
