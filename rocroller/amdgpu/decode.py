@@ -60,7 +60,7 @@ def _identify(bits: int, processor: str) -> tuple[Row, str] | None:
         return None
     encoding, opcode_width = found
     opcode_shift = formats.BY_ENCODING[encoding].opcode_shift
-    if bits & 0xFFFF0000 == formats.SCALE_PREFIX:
+    if scaled := bits & 0xFFFF0000 == formats.SCALE_PREFIX:
         opcode_shift = formats.SCALED_MFMA.opcode_shift
     if encoding is Encoding.FLAT:
         encoding = _SEGMENTS.get(bits >> 14 & 3, encoding)
@@ -73,7 +73,7 @@ def _identify(bits: int, processor: str) -> tuple[Row, str] | None:
         elif "register" in formats_of(row) and bits & formats.SMEM.fixed != formats.SMEM.fixed:
             name = "register"
         form = formats_of(row).get(name)
-        if form and bits & form.fixed == form.fixed:
+        if form and bits & form.fixed == form.fixed and scaled == ("scaled" in row.traits):
             return row, name
     return None
 

@@ -10,7 +10,7 @@ DPP_CONTROLS = [0x00, 0x1B, 0xE4, 0x101, 0x11F, 0x128, 0x130, 0x134, 0x138, 0x13
 FLOATS = ("f16", "f32", "f64")
 
 
-def some_register(rng, file, count, limit=256):
+def some_register(rng, file, count, limit):
     if file == "s":
         step = min(count, 4)
         return sgpr(rng.randrange((min(limit, 102) - count) // step + 1) * step, count)
@@ -93,8 +93,8 @@ def some_modifiers(rng, row, form, processor):
     return modifiers
 
 
-def some_instruction(rng, row, form, processor):
-    """An instruction that takes the given format of the row."""
+def some_instruction(rng, row, form, processor, registers=256):
+    """An instruction that takes the given format of the row, on the first so many registers of each file."""
     fields = formats_of(row)[form].fields
     modifiers = some_modifiers(rng, row, form, processor)
     kinds = [[kind for kind, _ in fields[slot.field].marks if kind in slot.takes] for slot in row.slots]
@@ -111,13 +111,15 @@ def some_instruction(rng, row, form, processor):
         if kind == "s" and row.unit is Unit.SALU and rng.random() < 0.2:
             operands.append(rng.choice([VCC, EXEC] if slot.dwords == 2 else [M0, VCC.part(1), EXEC.part(0)]))
         elif kind in ("s", "v", "a"):
-            operands.append(some_register(rng, kind, slot.dwords or 1))
+            operands.append(some_register(rng, kind, slot.dwords or 1, registers))
         else:
             operands.append({"vcc": VCC, "-": None}[kind] if kind in ("vcc", "-") else some_constant(rng, kind, slot))
     for n, slot in enumerate(row.slots):
         if not slot.dwords:
             count = varying_dwords(row, slot, operands, modifiers)
-            operands[n] = some_register(rng, rng.choice(slot.takes.strip("-")), count) if count else None
+            operands[n] = some_register(rng, rng.choice(slot.takes.strip("-")), count, registers) if count else None
+    if "div_scale" in row.name:
+        operands[3] = operands[2]  # what it scales is the numerator or the denominator
     if row.matrix and not isinstance(operands[3], int) and operands[3].mask & operands[0].mask:
         operands[3] = operands[0]
     return Instruction(row, tuple(operands), modifiers)

@@ -49,7 +49,7 @@ def _lds_transfers() -> Iterator[Family]:
     yield Family(DS, 0x1D, "ds_write_addtid_b32", "= data@va:b32 M0", "store")
     yield Family(DS, 0xB6, "ds_read_addtid_b32", "va:b32 = M0", "load")
     yield Family(DS, 0x3D, "ds_swizzle_b32", _ds("b32"))
-    yield Family(DS, 0x3E, "ds_permute_b32 ds_bpermute_b32", _ds("b32", "b32"))
+    yield Family(DS, 0x3E, "ds_permute_b32 ds_bpermute_b32", "b32 = addr@v:b32 data@v:b32")  # AGPRs crash LLVM
 
 
 def _lds_atomics() -> Iterator[Family]:
