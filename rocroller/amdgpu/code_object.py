@@ -94,7 +94,8 @@ def write_code_object(kernels: Sequence[Kernel], processor: str) -> bytes:
     notes = elf.note(*_METADATA_NOTE, msgpack.packb(metadata))
     symbol_names = [name + suffix for name in names for suffix in ("", ".kd")]
     writer = elf.ElfWriter(symbol_names, notes, bytes(text), DESCRIPTOR_SIZE * len(kernels), _line_table(kernels))
-    descriptors, symbols = b"", []
+    descriptors = b""
+    symbols: list[elf.Symbol] = []
     for kernel, (start, size) in zip(kernels, spans, strict=True):
         entry, at = writer.addresses[".text"] + start, writer.addresses[".rodata"] + len(descriptors)
         descriptors += descriptor.pack_descriptor(kernel, entry - at)
@@ -114,6 +115,11 @@ def _field(record: object, key: str, type_: type, default: object = None) -> Any
     if not isinstance(value, type_) or (isinstance(value, int) and not 0 <= value < 1 << 31):
         raise CodeObjectError(f"The code object's metadata has no valid {key}.")
     return value
+
+
+def _can_be_quoted(path: bytes) -> bool:
+    """Reports show source lines, and reading a device or a pipe might never end."""
+    return b"\0" not in path and (os.path.isfile(path) or not os.path.exists(path))
 
 
 class CodeObject:
@@ -202,8 +208,7 @@ class CodeObject:
             return
         try:
             names, tables = _unpack(section.data, "line table")
-            # Reports quote these files, and reading a device or a pipe might never end.
-            files = {n: os.fsdecode(f) for n, f in enumerate(names) if os.path.isfile(f) or not os.path.exists(f)}
+            files = {n: os.fsdecode(f) for n, f in enumerate(names) if _can_be_quoted(f)}
             changes = [(int(at), Line(files[f], int(n)) if f in files else None) for at, f, n in tables[kernel.name]]
         except (ValueError, TypeError, LookupError, OverflowError):
             raise CodeObjectError("The code object's line table is corrupt.") from None

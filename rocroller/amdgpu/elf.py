@@ -204,7 +204,7 @@ class ElfReader:
             raise CodeObjectError("The code object has no section headers, which the loader needs.")
         if sum(fields[5] for fields in headers if fields[1] != _NOBITS) > len(data):
             raise CodeObjectError("The code object is cut short or corrupt: its sections are larger than the file.")
-        names = _slice(data, *headers[names_index][4:6], "the section names")
+        names = _slice(data, headers[names_index][4], headers[names_index][5], "the section names")
         self.sections = [self._section(data, names, fields) for fields in headers]
         self._end = max((fields[3] + fields[5] for fields in headers if fields[2] & _ALLOC), default=0)
 

@@ -56,7 +56,8 @@ class _Place(dict[Any, int]):
         if register.file != "s":
             fits &= register.index + register.count <= 256
         elif first + register.count > SGPRS:
-            fits &= register.count <= 2 and (first in SPECIAL_SOURCES or first < 108 or first in (126, 127))
+            named = first in SPECIAL_SOURCES or first < 108 or first in (126, 127)
+            fits &= named and register.count <= (1 if first == M0.first else 2)
         if not fits or register.index >> field.dropped >> field.width:
             return _MISFIT
         return register.index >> field.dropped << field.shift | self.marks[register.file] | bus

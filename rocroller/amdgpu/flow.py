@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import PRESERVE, Code, Instruction, Label
 from rocroller.amdgpu.registers import Register
 from rocroller.ir.errors import CompilerBug
 
 Step = tuple[Instruction, int, int]  # with the masks of the registers that it reads and that it writes
+_ENDS_BLOCK = frozenset(("branch", "jump", "end"))
 
 
 def step_of(instruction: Instruction) -> Step:
@@ -49,7 +49,7 @@ def split_into_blocks(code: Code) -> list[Block]:
             places[item] = len(blocks) - 1
         else:
             block.steps.append(step_of(item))
-            if item.row.unit <= Unit.BRANCH and ("branch" in item.row.traits or "end" in item.row.traits):
+            if not item.row.traits.isdisjoint(_ENDS_BLOCK):
                 block = Block()
                 blocks.append(block)
     for following, block in enumerate(blocks, 1):

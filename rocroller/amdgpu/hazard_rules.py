@@ -2,7 +2,7 @@
 
 A wait state is one instruction issued by the same wave between the two; `s_nop n` is n + 1 of them. The figures are
 those of AMD's instruction set guides (sections 4.5 and 7) and of LLVM's hazard recogniser. Where the two differ, or
-hardware has proved both wrong, a rule marked `safe` satisfies them all: our code follows it, but LLVM's code need not."""
+hardware has proved both wrong, a rule marked `safe` satisfies them all: our code follows it, LLVM's need not."""
 
 from __future__ import annotations
 
@@ -275,7 +275,8 @@ RULES = (
     Rule("VALU reads an MFMA's result", MFMA, _writes, VALU, _reads, _until_result),
     Rule("an MFMA's result is stored", MFMA, _writes, MEMORY, _reads, _until_stored),
     Rule("an MFMA's result is overwritten", MFMA, _writes, VALU | MEMORY, _writes, _until_overwritten),
-    Rule("an MFMA's result is overwritten", F64_MFMA, _writes, VALU | MEMORY, _writes, _until_result, True),
+    Rule("an MFMA's result is overwritten", F64_MFMA, _writes, VALU, _writes, _until_result, True),
+    Rule("an MFMA's result is overwritten", F64_MFMA, _writes, MEMORY, _writes, _until_stored, True),  # d16 loads read
     Rule("an MFMA's C is overwritten", MFMA, _accumulator, VALU | MEMORY, _writes, _until_accumulator_is_read),
 )
 # fmt: on

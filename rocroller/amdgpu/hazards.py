@@ -12,6 +12,7 @@ from rocroller.amdgpu.machine import Code, Instruction
 from rocroller.amdgpu.registers import EXEC, EXECZ, M0, VCCZ, VECTOR_MASK
 
 _LONGEST_NOP = 16
+_LLVM_LOOKS_BACK = 19  # one short of what the longest gfx950 MFMAs need
 # These depend on EXEC, or on shared hardware, although their rows do not say so.
 _HAS_UNNAMED = rules.SETREG | rules.GETREG | rules.F64_FMA | rules.MFMA | rules.SELECTS_LANE
 _UNNAMED = EXEC.mask | rules.SHARED_HARDWARE
@@ -96,13 +97,15 @@ class _Padder:
                 recents.append((clock + rules.reach(kind, passes), through, clock, kind, step))
         for position, missing in reversed(padding):
             self._insert(steps, position, missing)
-        return [(end - clock, through, start - clock, *rest) for end, through, start, *rest in recents if end > clock]
+        return [(r[0] - clock, r[1], r[2] - clock, r[3], r[4]) for r in recents if r[0] > clock]
 
     def _worse(self, worst: Shortfall | None, recent: _Recent, clock: int, kind: int, step: Step) -> Shortfall | None:
         _, _, start, earlier_kind, earlier = recent
         for rule, states in rules.rules_between(earlier_kind, kind, self.processor, self.strict):
             if rule.first_registers(earlier) & rule.second_registers(step):
                 needed = states if isinstance(states, int) else states(earlier[0], step[0], self.processor)
+                if not self.strict:
+                    needed = min(needed, _LLVM_LOOKS_BACK)
                 if (missing := start + needed - clock) > (worst.missing if worst else 0):
                     worst = Shortfall(step[0], earlier[0], missing, rule.cause)
         return worst

@@ -93,6 +93,11 @@ class _Counters:
                 del self.queues[counter][limit:]
         self._recount()
 
+    def wait_for(self, needed: int) -> dict[str, int]:
+        limits = self.limits_for(needed)
+        self.wait(limits.items())
+        return limits
+
     def state(self) -> _InFlight:
         return _InFlight(_merged(self.queues["vmcnt"], ()), _merged(self.queues["lgkmcnt"], ()))
 
@@ -142,10 +147,10 @@ def _walk(block: Block, counters: _Counters, waitcnt: Row) -> list[Step]:
                     _add_wait(steps, waitcnt, limits, instruction)
                 step = Instruction(row, line=instruction.line), 0, 0
         elif (reads | writes) & counters.held:
-            limits = counters.limits_for(reads | writes)
-            counters.wait(limits.items())
-            _add_wait(steps, waitcnt, limits, instruction)
+            _add_wait(steps, waitcnt, counters.wait_for(reads | writes), instruction)
         if row.counter:
+            if "drains" in row.traits and counters.held & _ANY_VM:
+                _add_wait(steps, waitcnt, counters.wait_for(_ANY_VM), instruction)
             counters.issue(row, writes)
         steps.append(step)
     return steps
@@ -166,9 +171,7 @@ def insert_waits(blocks: list[Block], processor: str) -> None:
         counters = _Counters(entries[n])
         results[n] = _walk(blocks[n], counters, waitcnt)
         if before_loops.get(n, 0) & counters.held:
-            limits = counters.limits_for(before_loops[n])
-            counters.wait(limits.items())
-            _add_wait(results[n], waitcnt, limits, blocks[n + 1].steps[0][0])
+            _add_wait(results[n], waitcnt, counters.wait_for(before_loops[n]), blocks[n + 1].steps[0][0])
         state = counters.state()
         for successor in blocks[n].successors:
             merged = entries[successor].merged(state) if successor in entries else state

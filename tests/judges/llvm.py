@@ -1,7 +1,7 @@
 """LLVM as the judge of AMD code objects.
 
-Where LLVM 22 is missing, a test that needs it is skipped, or fails if ROCROLLER_REQUIRE_LLVM=1. Assembling and
-compiling fall back on the clang inside the `ziglang` package."""
+Where LLVM 22 is missing, a test that needs it is skipped, or fails if ROCROLLER_REQUIRE_LLVM=1. Assembling,
+compiling and linking fall back on the clang and lld inside the `ziglang` package."""
 
 import importlib.util
 import os
@@ -40,36 +40,39 @@ def run(*command, stdin=b""):
     return done.stdout
 
 
-def _zig_clang(wanted):
-    if os.environ.get("ROCROLLER_REQUIRE_LLVM") == "1" or importlib.util.find_spec("ziglang") is None:
-        _missing(wanted)
-    return sys.executable, "-m", "ziglang", "clang"
+def _or_zigs(name):
+    """The command for clang or ld.lld."""
+    if path := shutil.which(name + LLVM_SUFFIX):
+        return (path,)
+    return (sys.executable, "-m", "ziglang", name) if importlib.util.find_spec("ziglang") else _missing(name)
+
+
+def _clang(file_name, text, target, *flags):
+    with tempfile.TemporaryDirectory() as folder:
+        source, result = Path(folder, file_name), Path(folder, "out.o")
+        source.write_text(text, encoding="utf-8")
+        run(*_or_zigs("clang"), "-target", TRIPLE, f"-mcpu={target}", "-nogpulib", *flags, "-c", source, "-o", result)
+        return result.read_bytes()
 
 
 def assemble(text, target):
     """The relocatable object that LLVM makes of assembly text."""
     if llvm_mc := shutil.which("llvm-mc" + LLVM_SUFFIX):
         return run(llvm_mc, f"--triple={TRIPLE}", f"--mcpu={target}", "--filetype=obj", "-o", "-", stdin=text.encode())
-    clang = _zig_clang("llvm-mc")
-    with tempfile.TemporaryDirectory() as folder:
-        source, result = Path(folder, "in.s"), Path(folder, "out.o")
-        source.write_text(text, encoding="utf-8")
-        run(*clang, "-target", TRIPLE, f"-mcpu={target}", "-nogpulib", "-c", source, "-o", result)
-        return result.read_bytes()
+    return _clang("in.s", text, target)
 
 
 def link(relocatable):
     """The code object that lld makes of a relocatable object."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.o").write_bytes(relocatable)
-        run(tool("ld.lld"), "-shared", Path(folder, "in.o"), "-o", Path(folder, "out.so"))
+        run(*_or_zigs("ld.lld"), "-shared", Path(folder, "in.o"), "-o", Path(folder, "out.so"))
         return Path(folder, "out.so").read_bytes()
 
 
 def compile_opencl(source, target, *flags):
     """The code object that clang and lld make of OpenCL C, which has the compiler's builtins and no library."""
-    options = ["-target", TRIPLE, f"-mcpu={target}", "-nogpulib", "-cl-no-stdinc", "-cl-std=CL2.0", "-O2", *flags]
-    return link(run(tool("clang"), *options, "-x", "cl", "-c", "-", "-o", "-", stdin=source.encode()))
+    return link(_clang("in.cl", source, target, "-cl-no-stdinc", "-cl-std=CL2.0", "-O2", *flags))
 
 
 def sections(elf):

@@ -79,7 +79,7 @@ def rows_of(family: Family) -> Iterator[Row]:
     unit, counter = _EXECUTION[encoding]
     if "branch" in traits:
         unit = Unit.BRANCH
-    masked = unit in (Unit.VALU, Unit.LDS, Unit.VMEM) and not traits & {"cache", "unmasked"}
+    masked = unit in (Unit.VALU, Unit.LDS, Unit.VMEM) and "unmasked" not in traits
     operands = _operands(signature, unit < Unit.VALU, masked)
     for opcode, text in enumerate(names.split(), first):
         if text != "-":

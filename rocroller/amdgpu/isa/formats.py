@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rocroller.amdgpu.isa.matrix import F8F6F4_DWORDS
 from rocroller.amdgpu.isa.rows import Encoding, Row, Slot
-from rocroller.amdgpu.registers import Register
+from rocroller.amdgpu.registers import SPECIAL_SOURCES, Register
 
 
 class Field(NamedTuple):
@@ -275,5 +275,5 @@ def varying_dwords(row: Row, slot: Slot, operands: Sequence[object], modifiers: 
 
 def is_aligned(register: Register, slot: Slot) -> bool:
     if register.file == "s":
-        return register.first % min(register.count, 4) == 0
+        return register.first % min(register.count, 4) == 0 or register.first in SPECIAL_SOURCES
     return register.count == 1 or register.first % 2 == 0 or slot.type == "fp6"

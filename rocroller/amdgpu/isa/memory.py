@@ -20,7 +20,7 @@ def families() -> Iterator[Family]:
     yield Family(MUBUF, 0x28, "buffer_wbl2", traits="cache")
     yield Family(MUBUF, 0x29, "buffer_inv", "=", "cache", SINCE_GFX942)
     yield Family(MUBUF, 0x29, "buffer_invl2", "=", "cache", GFX90A)
-    yield Family(MUBUF, 0x3E, "buffer_wbinvl1 buffer_wbinvl1_vol", "=", "cache", GFX90A)
+    yield Family(MUBUF, 0x3E, "buffer_wbinvl1 buffer_wbinvl1_vol", "=", "cache drains", GFX90A)
 
 
 def _ds(result: str | None, data: str = "", count: int = 1) -> str:

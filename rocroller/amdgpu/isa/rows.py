@@ -99,8 +99,9 @@ class Row:
         returns                 a vector memory atomic that gives the old value
         two                     ds_read2 or ds_write2: two addresses per lane
         to_lds                  loads from global memory into LDS at M0
-        cache                   writes back or invalidates a cache
-        branch                  may go to its label; `jump` too if it never falls through
+        cache                   writes back or invalidates a cache; with `drains`, only after vmcnt(0)
+        branch                  may go to its label
+        jump                    never falls through
         end                     ends the wave
         trans, dot              runs on the transcendental or dot-product path
         lane                    reads or writes one lane: v_readlane, v_readfirstlane, v_writelane

@@ -51,6 +51,8 @@ def _one_source() -> Iterator[Family]:
     yield Family(SOP1, 0x14, "s_flbit_i32 - s_sext_i32_i8 s_sext_i32_i16", "b32 = b32")
     yield Family(SOP1, 0x15, "s_flbit_i32_i64", "b32 = i64")
     yield Family(SOP1, 0x1C, "s_getpc_b64", "b64 =")
+    yield Family(SOP1, 0x1D, "s_setpc_b64", "= s:b64", "jump")
+    yield Family(SOP1, 0x1E, "s_swappc_b64", "b64 = s:b64")
     saves_exec = "b64 EXEC SCC = b64 EXEC"
     yield Family(SOP1, 0x20, " ".join(f"s_{op}_saveexec_b64" for op in _LOGIC), saves_exec)
     yield Family(SOP1, 0x2A, "s_movrels_b32", "b32 = s:b32 M0", "relative")
