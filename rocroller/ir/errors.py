@@ -73,6 +73,14 @@ class TraceError(Error):
     """The function does something that a kernel cannot."""
 
 
+class KernelAssertionError(Error, AssertionError):
+    """A condition given to `rr.check` was false on the device."""
+
+
+class SpanError(Error, ValueError, IndexError):
+    """A loop's spans run past the end of an axis that they index: shapes do not match, so an index is out of range."""
+
+
 class ResourceError(Error):
     """A kernel needs more registers or shared memory than the chip has."""
 
