@@ -4,7 +4,8 @@ They depend on an instruction's row and modifiers alone, so its operands may sti
 
     guide       AMD's CDNA3 and CDNA4 instruction set guides
     calculator  AMD's Matrix Instruction Calculator
-    LLVM        the scheduling models of gfx90a, gfx942 and gfx950 (SISchedule.td), whose unit is four cycles
+    Gluon       AMD's gfx950 Gluon tutorials
+    LLVM        its scheduling model for these processors, whose unit is four cycles
     rocRoller   its LDS model, which AMD fitted to gfx950 profiler traces
     assumed     a round figure that no measurement of ours supports
 """
@@ -18,13 +19,13 @@ from rocroller.amdgpu.machine import Instruction
 
 ISSUE = 4  # guide: a SIMD of 16 lanes takes a wave's instruction in four cycles
 BRANCH_TAKEN = 16  # assumed: refilling the instruction buffer
-TRANSCENDENTAL = 16  # LLVM: quarter rate
+TRANSCENDENTAL = {"gfx90a": 16, "gfx942": 16, "gfx950": 8}  # LLVM: quarter rate; Gluon for gfx950
+MFMA_HOLDS_VALU = {"gfx90a": 4, "gfx942": 4, "gfx950": 8}  # calculator; Gluon for gfx950
 LDS_ROUND_TRIP = 40  # rocRoller
-LDS_BYTES_PER_CYCLE = 128  # guide: 32 banks of 4 bytes; gfx950 doubles it for wide reads
+LDS_READ_BYTES, LDS_WRITE_BYTES = 128, 64  # rocRoller: the most that one wave moves in a cycle
 SCALAR_LOAD_LATENCY = 80  # assumed: a scalar cache hit, with an allowance for the first miss
 VECTOR_MEMORY_LATENCY = 500  # assumed: between an L2 hit and HBM, on a busy chip
-L1_BYTES_PER_CYCLE = 64  # AMD's CDNA2 white paper: the vector L1 of a compute unit
-ADDRESS_CYCLES = 4  # ROCm Compute Profiler's manual: the address unit takes 16 lanes a cycle, at best
+SECTOR = 64  # assumed: the bytes of one aligned piece of memory, of which the vector L1 serves one in a cycle
 
 _LOAD_TO_LDS_BYTES = {"byte": 1, "short": 2, "dword": 4, "dwordx3": 12, "dwordx4": 16}
 _NARROW_BYTES = {"b8": 1, "b16": 2}
@@ -42,27 +43,27 @@ def access_bytes(row: Row) -> int:
     return _NARROW_BYTES.get(slot.type, 4 * slot.dwords) >> halved
 
 
-def lane_bytes(row: Row) -> int:
-    """The bytes that one lane moves in all."""
-    return access_bytes(row) << ("two" in row.traits)
+def lds_data_dwords(row: Row) -> int:
+    """What each lane sends to LDS beside its address."""
+    return sum(slot.dwords for slot in row.slots if slot.field in ("data", "data1"))
 
 
 @cache
 def _row_cycles(row: Row) -> tuple[int, int, int]:
     """Issue, pipe and latency."""
-    wave_bytes = 64 * max(lane_bytes(row), 4)
+    wave_bytes = 64 * max(access_bytes(row), 4) << ("two" in row.traits)
     if row.unit is Unit.LDS:
-        issue = ISSUE + ISSUE * sum(slot.dwords for slot in row.slots if slot.field in ("data", "data1"))  # rocRoller
-        pipe = wave_bytes // LDS_BYTES_PER_CYCLE
+        issue = ISSUE + ISSUE * lds_data_dwords(row)  # rocRoller
+        pipe = max(ISSUE, wave_bytes // (LDS_WRITE_BYTES if "store" in row.traits else LDS_READ_BYTES))
         return issue, pipe, issue + LDS_ROUND_TRIP + pipe
     if row.unit is Unit.VMEM:
-        pipe = max(ADDRESS_CYCLES, wave_bytes // L1_BYTES_PER_CYCLE)
-        return ISSUE, pipe, VECTOR_MEMORY_LATENCY + pipe
+        return ISSUE, wave_bytes // SECTOR, VECTOR_MEMORY_LATENCY + wave_bytes // SECTOR
     if row.unit is Unit.SMEM:
         return ISSUE, ISSUE, SCALAR_LOAD_LATENCY
     if "trans" in row.traits:
-        return TRANSCENDENTAL, TRANSCENDENTAL, TRANSCENDENTAL
-    cycles = ISSUE * max([1, *(slot.dwords // 2 for slot in row.slots if row.unit is Unit.VALU)])  # assumed
+        cycles = TRANSCENDENTAL[row.processor] if row.slots[0].type != "f64" else max(TRANSCENDENTAL.values())
+    else:  # assumed for the conversions of 32 items: a pair of registers at a time
+        cycles = ISSUE * max([1, *(slot.dwords // 2 for slot in row.slots if row.unit is Unit.VALU)])
     return cycles, cycles, cycles
 
 
@@ -74,8 +75,22 @@ def issue_cycles(instruction: Instruction) -> int:
 
 
 def pipe_cycles(instruction: Instruction) -> int:
-    """How long it holds its unit, without bank conflicts or cache misses."""
+    """How long it holds its unit, without bank conflicts or scattered addresses."""
     return ISSUE * instruction.passes or _row_cycles(instruction.row)[1]
+
+
+def vector_cycles(instruction: Instruction) -> int:
+    """How long its SIMD can start no other VALU instruction. The rest of an MFMA's time can hide such work."""
+    row = instruction.row
+    if row.matrix is None:
+        return pipe_cycles(instruction) if row.unit is Unit.VALU else 0
+    hides_nothing = row.matrix.a == "f64" or (row.matrix.a == "f32" and row.processor != "gfx90a")  # calculator
+    return pipe_cycles(instruction) if hides_nothing else MFMA_HOLDS_VALU[row.processor]
+
+
+def excludes_mfma(row: Row) -> bool:
+    """Whether a VALU instruction cannot run under an MFMA. Gluon: packed f32 arithmetic cannot."""
+    return row.processor == "gfx950" and row.name in ("v_pk_add_f32", "v_pk_mul_f32", "v_pk_fma_f32")
 
 
 def latency(instruction: Instruction) -> int:

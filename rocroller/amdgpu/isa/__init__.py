@@ -18,4 +18,5 @@ def table(processor: str) -> Mapping[str, Row]:
     if processor not in PROCESSORS:
         raise TargetError(f"There is no instruction table for {processor!r}, only for {', '.join(PROCESSORS)}.")
     families = [*scalar.families(), *vector.families(), *matrix.families(processor), *memory.families()]
-    return {row.name: row for family in families if processor in family.processors for row in rows_of(family)}
+    present = [family for family in families if processor in family.processors]
+    return {row.name: row for family in present for row in rows_of(family, processor)}

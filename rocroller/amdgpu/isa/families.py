@@ -73,7 +73,7 @@ def _traits(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-def rows_of(family: Family) -> Iterator[Row]:
+def rows_of(family: Family, processor: str) -> Iterator[Row]:
     encoding, first, names, signature, trait_names, processors, matrix = family
     traits = _traits(trait_names)
     unit, counter = _EXECUTION[encoding]
@@ -81,7 +81,8 @@ def rows_of(family: Family) -> Iterator[Row]:
         unit = Unit.BRANCH
     masked = unit in (Unit.VALU, Unit.LDS, Unit.VMEM) and "unmasked" not in traits
     operands = _operands(signature, unit < Unit.VALU, masked)
+    execution = unit, counter, traits, processor, processors, matrix
     for opcode, text in enumerate(names.split(), first):
         if text != "-":
             name, _, mnemonic = text.partition("/")
-            yield Row(name, mnemonic or name, encoding, opcode, *operands, unit, counter, traits, processors, matrix)
+            yield Row(name, mnemonic or name, encoding, opcode, *operands, *execution)

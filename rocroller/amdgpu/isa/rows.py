@@ -129,6 +129,7 @@ class Row:
         "mnemonic",
         "name",
         "opcode",
+        "processor",
         "processors",
         "reads",
         "slots",
@@ -151,6 +152,7 @@ class Row:
         unit: Unit,
         counter: Counter | None,
         traits: frozenset[str],
+        processor: str,
         processors: tuple[str, ...],
         matrix: Matrix | None,
     ) -> None:
@@ -168,7 +170,8 @@ class Row:
         self.unit = unit
         self.counter = counter
         self.traits = traits
-        self.processors = processors
+        self.processor = processor  # whose table this is in
+        self.processors = processors  # all that have the instruction
         self.matrix = matrix
 
     def __repr__(self) -> str:

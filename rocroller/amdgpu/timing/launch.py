@@ -1,0 +1,240 @@
+"""A whole launch, from a few traced workgroups and one simulated compute unit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rocroller.amdgpu import costs
+from rocroller.amdgpu.isa.rows import Unit
+from rocroller.amdgpu.machine import Instruction, Kernel
+from rocroller.amdgpu.targets import SIMDS, TARGETS
+from rocroller.amdgpu.timing.chips import CHIPS, Occupancy
+from rocroller.amdgpu.timing.compute_unit import CAUSES, ComputeUnit, Wave
+from rocroller.amdgpu.timing.lds import BankMap
+from rocroller.amdgpu.timing.work import MATRIX, Work
+
+_OPERATIONS_SIMULATED = 100_000  # at most, unless the workgroups that are resident together already have more
+_SATURATED = 0.6  # a unit busier than this is named as the bound; below it, latency is
+Integers = NDArray[np.int64]
+
+
+class Timeline(NamedTuple):
+    """One simulated wave. Each array has an item for each instruction that it executed."""
+
+    workgroup: int
+    simd: int
+    addresses: Integers
+    starts: Integers
+    issue: Integers  # cycles
+    stalls: Integers  # cycles lost just before the start
+    causes: Integers  # of the stalls, as positions in CAUSES
+    matrix: Integers  # cycles of the matrix unit
+    conflicts: Integers
+
+
+class Traffic(NamedTuple):
+    """Bytes, for the whole launch, in whole sectors."""
+
+    l1: int  # all that waves ask for
+    l2: int  # each workgroup fetches a sector once
+    memory: int  # the launch fetches a sector once
+
+
+class InstructionProfile(NamedTuple):
+    """Means over the simulated waves."""
+
+    instruction: Instruction
+    executions: float
+    issue: float
+    stalls: float
+    cause: str  # of most of the stalls
+    conflicts: float
+
+
+@dataclass(frozen=True, eq=False)
+class KernelProfile:
+    """The model's account of one launch of one kernel. Every figure is modelled, none measured."""
+
+    kernel: Kernel
+    processor: str
+    workgroups: int
+    workgroup_size: int
+    lds_bytes: int
+    occupancy: Occupancy
+    cycles: int  # from the first workgroup's start to the last one's end
+    matrix_utilization: float  # in the hot loop, or in the whole kernel if no loop has an MFMA
+    hot_loop: tuple[int, int] | None  # the addresses of its first and last instructions
+    bank_conflicts: int  # cycles of LDS lost on the busiest compute unit
+    stalls: dict[str, float]  # the share of the waves' time lost to each cause
+    utilization: dict[str, float]  # the share of the launch for which each resource is busy
+    traffic: Traffic
+    instructions: list[InstructionProfile]
+    timelines: list[Timeline]
+    bank_maps: dict[int, BankMap]  # each LDS instruction's worst, by its address
+    workgroups_traced: int
+
+    @property
+    def bound(self) -> str:
+        """The resource that limits the launch, or the stall that does if none is near its limit."""
+        busiest = max(self.utilization, key=self.utilization.__getitem__)
+        if self.utilization[busiest] >= _SATURATED:
+            return busiest
+        worst = max(self.stalls, key=self.stalls.__getitem__)
+        return f"latency ({worst})" if self.stalls[worst] > 1 - sum(self.stalls.values()) else "instruction issue"
+
+
+def _traffic(works: Sequence[Work], workgroups: int, arrays: Sequence[tuple[int, int]]) -> Traffic:
+    """The caches are taken to be perfect, so an array is read at most once and written at most once."""
+    scale = costs.SECTOR * workgroups / len(works)
+    l2 = memory = 0.0
+    for sectors in (np.concatenate([getattr(work, name) for work in works]) for name in ("loaded", "stored")):
+        l2 += len(sectors) * scale
+        memory += len(sectors) * scale
+        for start, end in arrays:
+            first, last = start // costs.SECTOR, (end - 1) // costs.SECTOR
+            asked = np.count_nonzero((sectors >= first) & (sectors <= last)) * scale
+            memory -= max(asked - (last - first + 1) * costs.SECTOR, 0)
+    return Traffic(round(sum(work.sectors for work in works) * scale), round(l2), round(memory))
+
+
+def _timeline(wave: Wave, waves_per_group: int) -> Timeline:
+    kinds, issue, _, second, _, conflicts, addresses = np.array(wave.operations, np.int64).T
+    starts = np.array(wave.starts)
+    stalls = starts - np.append(wave.born, (starts + issue)[:-1])
+    matrix = second * (kinds == MATRIX)
+    group = wave.number // waves_per_group
+    return Timeline(group, wave.simd, addresses, starts, issue, stalls, np.array(wave.causes), matrix, conflicts)
+
+
+def _hot_loop(kernel: Kernel, timelines: Sequence[Timeline]) -> tuple[int, int] | None:
+    """The loop with the most matrix work of its own, apart from the loops within it; failing that, the most time."""
+    branches = [i.address for i in kernel.code if isinstance(i, Instruction) and i.row.unit is Unit.BRANCH]
+    latches: dict[int, int] = {}
+    for timeline in timelines:
+        at = timeline.addresses
+        backward = np.flatnonzero((at[1:] <= at[:-1]) & np.isin(at[:-1], branches))
+        for head, latch in set(zip(at[backward + 1].tolist(), at[backward].tolist(), strict=True)):
+            if np.count_nonzero(at == head) > 1:
+                latches[head] = max(latch, latches.get(head, 0))
+    addresses, matrix, time = (
+        np.concatenate(parts)
+        for parts in zip(*((line.addresses, line.matrix, line.issue + line.stalls) for line in timelines), strict=True)
+    )
+    unclaimed = np.ones(len(addresses), bool)
+    weights = {}
+    for head, latch in sorted(latches.items(), key=lambda loop: loop[1] - loop[0]):
+        own = unclaimed & (addresses >= head) & (addresses <= latch)
+        weights[head, latch] = int(matrix[own].sum()), int(time[own].sum())
+        unclaimed &= ~own
+    hottest = max(weights, key=weights.__getitem__, default=None)
+    return None if hottest and not weights[hottest][0] and matrix.any() else hottest
+
+
+def _matrix_utilization(timelines: Sequence[Timeline], loop: tuple[int, int] | None) -> float:
+    """The matrix cycles of the loop's instructions, over the time for which their SIMDs had a wave in the loop."""
+    busy = elapsed = 0
+    for simd in range(SIMDS):
+        spans = []
+        for line in timelines:
+            if line.simd == simd:
+                inside = (line.addresses >= loop[0]) & (line.addresses <= loop[1]) if loop else slice(None)
+                ends = line.starts + np.maximum(line.issue, line.matrix)
+                spans.append(np.stack([line.starts - line.stalls, ends])[:, inside])
+                busy += int(line.matrix[inside].sum())
+        if spans:
+            starts, ends = (joined := np.concatenate(spans, axis=1))[:, np.argsort(joined[0])]
+            covered = np.maximum.accumulate(np.append(0, ends))[:-1]
+            elapsed += int(np.maximum(ends - np.maximum(starts, covered), 0).sum())
+    return busy / elapsed
+
+
+def _by_instruction(kernel: Kernel, timelines: Sequence[Timeline]) -> tuple[list[InstructionProfile], dict[str, float]]:
+    """With the share of the waves' time that each cause of stalls takes."""
+    code = [item for item in kernel.code if isinstance(item, Instruction)]
+    size = max(code[-1].address, *(int(line.addresses.max()) for line in timelines)) // 4 + 1
+    totals, stalls = np.zeros((3, size)), np.zeros((size, len(CAUSES)))
+    for line in timelines:
+        places = line.addresses // 4
+        totals += [np.bincount(places, weights, size) for weights in (None, line.issue, line.conflicts)]
+        stalls += np.bincount(places * len(CAUSES) + line.causes, line.stalls, stalls.size).reshape(stalls.shape)
+    shares = dict(zip(CAUSES, (stalls.sum(axis=0) / (stalls.sum() + totals[1].sum())).tolist(), strict=True))
+    profiles = []
+    for instruction in code:
+        executions, issue, conflicts = (totals[:, instruction.address // 4] / len(timelines)).tolist()
+        lost = stalls[instruction.address // 4] / len(timelines)
+        cause = CAUSES[lost.argmax()] if lost.any() else ""
+        profiles.append(InstructionProfile(instruction, executions, issue, float(lost.sum()), cause, conflicts))
+    return profiles, shares
+
+
+def model_launch(
+    kernel: Kernel,
+    processor: str,
+    workgroups: int,
+    workgroup_size: int,
+    lds_bytes: int,
+    fit: Occupancy,
+    works: Sequence[Work],
+    arrays: Sequence[tuple[int, int]],
+) -> KernelProfile:
+    """`works` are samples of the launch's workgroups, and `arrays` the extents of the memory that they may touch.
+
+    The compute unit with the most workgroups decides. It takes the samples in turn, longest first. A long launch is
+    simulated for some rounds of resident workgroups, and those are repeated."""
+    chip, units = CHIPS[processor], TARGETS[processor].compute_units
+    share = -(-workgroups // units)
+    traffic = _traffic(works, workgroups, arrays)
+    # What a sector asked of the L1 costs on average beyond it, in this compute unit's part of each bandwidth.
+    l2_cycles = traffic.l2 / chip.l2_bandwidth
+    memory_cycles = traffic.memory / chip.memory_bandwidth * workgroups / share
+    sector_cycles = max(l2_cycles, memory_cycles) * costs.SECTOR / max(traffic.l1, 1)
+
+    longest_first = sorted(works, key=lambda work: -work.length)
+
+    def simulate(count: int) -> ComputeUnit:
+        return ComputeUnit(processor, list(islice(cycle(longest_first), count)), fit.workgroups, sector_cycles)
+
+    mean_length = sum(work.length for work in works) // len(works)
+    rounds = max(_OPERATIONS_SIMULATED // (mean_length * fit.workgroups), -(-len(works) // fit.workgroups))
+    batch = min(share, rounds * fit.workgroups)
+    unit = simulate(batch)
+    cycles = unit.cycles * (share // batch) + (simulate(share % batch).cycles if share % batch else 0)
+
+    timelines = [_timeline(wave, len(works[0].waves)) for wave in unit.waves]
+    hot_loop = _hot_loop(kernel, timelines)
+    instructions, stalls = _by_instruction(kernel, timelines)
+    busy = {
+        "matrix units": max(simd.matrix_busy for simd in unit.simds),
+        "vector units": max(simd.vector_busy for simd in unit.simds),
+        "LDS": max(unit.banks.busy, *(port.busy for port in unit.ports)),
+        "L1 cache": unit.l1_busy,
+    }
+    utilization = {name: cycles_busy * share / batch / cycles for name, cycles_busy in busy.items()}
+    utilization["L2 bandwidth"] = l2_cycles * share / workgroups / cycles
+    utilization["memory bandwidth"] = traffic.memory / chip.memory_bandwidth / cycles
+    bank_maps = [item for work in works for item in work.worst_bank_maps.items()]
+    return KernelProfile(
+        kernel=kernel,
+        processor=processor,
+        workgroups=workgroups,
+        workgroup_size=workgroup_size,
+        lds_bytes=lds_bytes,
+        occupancy=fit,
+        cycles=cycles,
+        matrix_utilization=_matrix_utilization(timelines, hot_loop),
+        hot_loop=hot_loop,
+        bank_conflicts=round(sum(int(line.conflicts.sum()) for line in timelines) * share / batch),
+        stalls=stalls,
+        utilization=utilization,
+        traffic=traffic,
+        instructions=instructions,
+        timelines=timelines,
+        bank_maps=dict(sorted(bank_maps, key=lambda item: item[1].conflicts)),
+        workgroups_traced=len(works),
+    )
