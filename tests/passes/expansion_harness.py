@@ -107,7 +107,7 @@ def ulp_errors(actual, exact):
     return errors
 
 
-def assert_identical(actual, expected):
+def assert_identical(actual, expected, label=""):
     """Zeros' signs count. NaNs' bits do not."""
     assert actual.dtype == expected.dtype
     if actual.dtype in dtypes.FLOATS:
@@ -115,7 +115,7 @@ def assert_identical(actual, expected):
             actual, expected = (
                 np.where(x != x, np.nan, x.astype(np.float64)).view(np.int64) for x in (actual, expected)
             )
-    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(actual, expected, label)
 
 
 def edges(dtype):

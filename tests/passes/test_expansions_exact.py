@@ -18,8 +18,9 @@ UFUNCS = [op.reference for op in ops.TABLE.values() if op.arity and op.name == g
 UFUNCS = [ufunc for ufunc in UFUNCS if isinstance(ufunc, np.ufunc)]
 DIVISIONS = (np.floor_divide, np.remainder, np.fmod)
 EXACT_ON_FLOATS = """
-    minimum maximum floor_divide remainder fmod fabs sign copysign heaviside nextafter spacing square reciprocal positive
-    conjugate deg2rad rad2deg degrees radians isnan isinf isfinite signbit logical_and logical_or logical_xor logical_not
+    minimum maximum floor_divide remainder fmod fabs sign copysign heaviside nextafter spacing square reciprocal
+    positive conjugate deg2rad rad2deg degrees radians isnan isinf isfinite signbit logical_and logical_or logical_xor
+    logical_not
 """.split()  # noqa: SIM905
 
 

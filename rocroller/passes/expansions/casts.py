@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from rocroller.ir.dtypes import (
-    FLOATS,
     INTEGERS,
     NARROW_FLOATS,
     DType,

@@ -16,6 +16,7 @@ from rocroller.ir.target import Target
 from rocroller.passes.context import Context
 from rocroller.passes.expansions.accuracy import Accuracy, needing_full_accuracy
 from rocroller.passes.expansions.values import Site, Value, apply, fma
+from rocroller.passes.simplify import count_uses
 
 _SUMS = (ops.ADD, ops.SUBTRACT)
 _HAVE_REDUCED_FORMS = frozenset(
@@ -83,26 +84,15 @@ def _stays(node: Node, target: Target) -> bool:
     return (op, last) in target.primitives and not may_improve and (first == last or op is ops.WHERE)
 
 
-def _count_uses(region: Region, uses: dict[Node, int]) -> dict[Node, int]:
-    """A use in an inner region counts as several."""
-    own = set(region.body)
-    for node in region.body:
-        for arg in node.args:
-            uses[arg] = uses.get(arg, 0) + (1 if arg in own else 2)
-        for inner in node.regions:
-            _count_uses(inner, uses)
-    uses.update(dict.fromkeys(region.yields, 2))
-    return uses
-
-
 class _Expander(Rewriter):
     def __init__(self, program: Program, nodes: list[Node], context: Context) -> None:
         super().__init__()
         self.program, self.nodes, self.context = program, nodes, context
+        self.homes: dict[Node, Region] = {}  # a product made outside a loop is best left there
 
     @cached_property
     def uses(self) -> dict[Node, int]:
-        return _count_uses(self.program.body, {})
+        return count_uses(self.program.body)
 
     @cached_property
     def strict(self) -> set[Node]:
@@ -116,6 +106,7 @@ class _Expander(Rewriter):
 
     def visit(self, old: Node) -> None:
         target, is_host = self.context.target, self.context.facts.is_host
+        self.homes[old] = self.region
         if _stays(old, target):
             super().visit(old)
             return
@@ -126,14 +117,16 @@ class _Expander(Rewriter):
             args = [self.new[arg] for arg in old.args]
             new = lower_elementwise(self, old.op, args, old.dtype, target, self.accuracy(old), is_host)
         # A result that turned out not to depend on any tile must still lie where its users expect it.
-        self.new[old] = self.add(new.copy(layout=old.layout)) if old.layout and not new.layout else new
+        if old.layout and not new.layout and new.op is not ops.PARAMETER:
+            new = self.add(new.copy(layout=old.layout))
+        self.new[old] = new
 
     def fused_sum(self, old: Node, site: Site) -> Value | None:
         """A float sum, computed together with an operand that nothing else uses."""
         if old.dtype not in (float32, float64) or self.context.config.math == "exact":
             return None
         for place, term in enumerate(old.args):
-            if self.uses[term] > 1 or not term.op.arity:
+            if not term.op.arity or self.homes[term] is not self.region or self.uses[term] > 1:
                 continue
             other = site.value(self.new[old.args[1 - place]])
             if old.op is ops.ADD and other.constant == 1 and self.accuracy(term) is Accuracy.REDUCED:

@@ -116,9 +116,7 @@ def is_ordinary(x: Value) -> Value:
 
 def is_never_subnormal(x: Value) -> bool:
     """Whether x is a sum such as `variance + epsilon`. What cancels a constant leaves zero or a normal number."""
-    source = x.node
-    while source.op is ops.VIEW:
-        source = source.args[0]
+    source = x.origin
     addends = source.args[-2:] if source.op is ops.ADD else source.args[2:] if source.op is ops.FMA else ()
     return any(addend.op is ops.CONSTANT and abs(addend.attrs["value"]) > 2.0**-70 for addend in addends)
 

@@ -68,9 +68,7 @@ def _known(y: Value) -> Index | None:
     """The divisor as a constant or a host expression, before it wraps to its type."""
     if y.constant is not None:
         return int(y.constant)
-    source = y.node
-    while source.op is ops.VIEW:
-        source = source.args[0]
+    source = y.origin
     if source.op in (ops.CONSTANT, ops.NUMBER) and y.site.is_host(number := source.attrs["value"]):
         return expr.call("int", number)  # type: ignore[no-any-return]
     return None

@@ -63,6 +63,8 @@ def _divide(x: Value, y: Value) -> Value:
         return _times(x, 1 / y.constant)
     if inverse := y.operands_of(ops.NATIVE_RECIPROCAL):
         return x * inverse[0]
+    if y.origin.op is ops.NATIVE_RECIPROCAL:
+        return x * native_reciprocal(y)
     if is_never_subnormal(y):
         if x.constant is not None and abs(x.constant) <= 1:
             return x * native_reciprocal(y)

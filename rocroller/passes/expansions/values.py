@@ -91,6 +91,14 @@ class Value:
     def width(self) -> int:
         return 8 * self.dtype.itemsize
 
+    @property
+    def origin(self) -> Node:
+        """The node that computes these elements, behind any views."""
+        node = self.node
+        while node.op is ops.VIEW:
+            node = node.args[0]
+        return node
+
     def like(self, number: float | Expr) -> Value:
         return self.site.number(number, self.dtype)
 
