@@ -1,6 +1,6 @@
 """Runs AMD code objects on the CPU, from their bytes, and checks them more strictly than hardware does."""
 
-from rocroller.emulator.launch import run, trace
+from rocroller.emulator.launch import run
 from rocroller.emulator.memory import Blank
 
-__all__ = ["Blank", "run", "trace"]
+__all__ = ["Blank", "run"]

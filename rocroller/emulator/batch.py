@@ -10,7 +10,7 @@ import numpy as np
 from rocroller.amdgpu.isa.rows import Counter
 from rocroller.amdgpu.machine import Instruction
 from rocroller.emulator.bus import Bus
-from rocroller.emulator.counters import Progress, Queues, advance
+from rocroller.emulator.counters import Load, Progress, Queues, advance
 from rocroller.emulator.findings import Array
 from rocroller.emulator.lds import Lds
 from rocroller.emulator.memory import Memory
@@ -68,7 +68,7 @@ class Batch:
     def issue(self, instruction: Instruction, counter: Counter, results: int = 0) -> int:
         """Put a memory instruction in flight, and give its time."""
         time = self.clock.tick(instruction)
-        self.queues.issue(counter, time, results, instruction)
+        self.queues.issue(counter, time, Load(instruction, results, self.waves.running))
         return time
 
     def wait(self, counter: Counter, limit: int) -> None:

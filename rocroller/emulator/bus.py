@@ -12,7 +12,7 @@ from rocroller.emulator.findings import Array, Finding
 from rocroller.emulator.memory import READABLE, WRITABLE, ArrayRegion, Memory
 from rocroller.emulator.ordering import ATOMIC, COHERENT, Ordering, Race
 from rocroller.emulator.storage import UNSIGNED, Atomic, compress, expand, gather, scatter
-from rocroller.emulator.waves import Word
+from rocroller.emulator.waves import ZERO, Word
 
 
 class Request(NamedTuple):
@@ -47,11 +47,12 @@ class Bus:
     def load(self, request: Request) -> list[Word]:
         """Lanes outside the mask get zeros, and bytes between the elements of a strided array are undefined."""
         size, shape = request.size, request.shape
-        words: list[Word] = [(np.zeros((1, 1, 1), np.uint32), None)] * -(-size // 4)
+        words: list[Word] = [(ZERO, None)] * -(-size // 4)
+        read = self.ordering.read if shape[2] > 1 else self.ordering.read_scalar
         for number, part in enumerate(self._parts(request, "reads")):
             region = part.region
             if region.writable:
-                self._ordered(self.ordering.read, part, request, COHERENT * request.coherent)
+                self._ordered(read, part, request, COHERENT * request.coherent)
             gaps = self._lacking(READABLE, part, size)
             for index, dword in enumerate(gather(region.data, part.offsets, size)):
                 bits, doubt = words[index]

@@ -38,6 +38,15 @@ def first_lane(guilty: Array) -> tuple[int, int, int]:
     return int(group), int(wave), int(lane)
 
 
+def first_wave(waves: Array | None) -> tuple[int, int, None]:
+    group, wave, _ = (0, 0, 0) if waves is None else first_lane(waves)
+    return group, wave, None
+
+
+def lowest_bit(mask: int) -> int:
+    return max((mask & -mask).bit_length() - 1, 0)
+
+
 def at_lane(values: Array, place: tuple[int, ...]) -> int:
     """One lane's element of an array that may be broadcast along any axis."""
     return int(values[tuple(index if size > 1 else 0 for index, size in zip(place, values.shape, strict=True))])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.amdgpu.machine import PRELOAD_ENTRY, Instruction
+from rocroller.amdgpu.targets import TARGETS
 from rocroller.emulator import abi
 from rocroller.emulator.batch import Batch, Clock, Device
 from rocroller.emulator.findings import LANES, Array
@@ -24,7 +25,6 @@ Size = int | Sequence[int]
 _WAVES_PER_BATCH = 256  # enough to hide Python's overhead, and few enough that the live registers stay in cache
 _SCRATCH_PER_BATCH = 1 << 26
 _RESIDENT_WAVES = 304 * 32  # no chip holds more, so waiting for a later workgroup is a deadlock
-_LDS_BYTES = {"gfx90a": 64 << 10, "gfx942": 64 << 10, "gfx950": 160 << 10}
 
 
 def run(
@@ -44,7 +44,7 @@ def run(
     the kernel starts as it would under firmware that does not preload arguments.
 
     A finding raises `KernelFault`, and then no array is changed."""
-    launch = _Launch(code_object, kernel, grid, workgroup, args, dynamic_lds, preload)
+    launch = Launch(code_object, kernel, grid, workgroup, args, dynamic_lds, preload)
     launch.run()
     launch.device.memory.copy_back()
 
@@ -54,40 +54,6 @@ class Executed(NamedTuple):
 
     instruction: Instruction
     accesses: list[tuple[Array, Array]]
-
-
-def trace(
-    code_object: bytes,
-    kernel: str,
-    grid: Size,
-    workgroup: Size,
-    args: Sequence[Any],
-    dynamic_lds: int = 0,
-    workgroup_id: tuple[int, int, int] = (0, 0, 0),
-) -> list[list[Executed]]:
-    """Run one workgroup of a launch, with the checks of `run`, and give what each of its waves executed.
-
-    No argument is changed, and a `Blank` may stand for an array."""
-    launch = _Launch(code_object, kernel, grid, workgroup, args, dynamic_lds, preload=True)
-    traces: list[list[Executed]] = [[] for _ in range(launch.dispatch.waves_per_group)]
-    shape = (1, len(traces), LANES)
-
-    def observe(instruction: Instruction, batch: Batch) -> None:
-        accesses = [
-            (np.broadcast_to(at, shape)[0], np.broadcast_to(True if mask is None else mask, shape)[0])
-            for at, mask in batch.accesses or ()
-        ]
-        batch.accesses = []
-        running = batch.waves.running
-        for wave in range(len(traces)) if running is None else np.flatnonzero(running).tolist():
-            traces[wave].append(Executed(instruction, [(at[wave], mask[wave]) for at, mask in accesses]))
-
-    scheduler = launch.start(0, np.array(workgroup_id).reshape(3, 1), observe)
-    with np.errstate(all="ignore"):
-        while not scheduler.run():
-            if fault := scheduler.deadlock():
-                raise fault
-    return traces
 
 
 def _dimensions(name: str, size: Any, least: int) -> abi.Dimensions:
@@ -102,7 +68,7 @@ def _dimensions(name: str, size: Any, least: int) -> abi.Dimensions:
 
 
 def _check_fit(program: Program, dispatch: abi.Dispatch) -> None:
-    kernel, lanes, most_lds = program.kernel, math.prod(dispatch.workgroup), _LDS_BYTES[program.processor]
+    kernel, lanes, most_lds = program.kernel, math.prod(dispatch.workgroup), TARGETS[program.processor].shared_bytes
     if lanes > kernel.max_workgroup_size:
         cause = f"allows workgroups of {kernel.max_workgroup_size} lanes, not {lanes}"
     elif not 0 <= dispatch.dynamic_lds <= most_lds - kernel.lds_bytes:
@@ -115,7 +81,9 @@ def _check_fit(program: Program, dispatch: abi.Dispatch) -> None:
     raise ValueError(describe(f"kernel {kernel.name} {cause}"))
 
 
-class _Launch:
+class Launch:
+    """A kernel with its arguments mapped. It works on copies of the arrays, and a `Blank` may stand for one."""
+
     def __init__(
         self, code_object: bytes, name: str, grid: Size, workgroup: Size, args: Sequence[Any], lds: int, preload: bool
     ) -> None:
@@ -140,7 +108,7 @@ class _Launch:
         image = memory.add_constant("the code object", program.code_object.image)
         self.device = Device(memory, history, clock, kernel.lds_bytes + lds, kernel.scratch_bytes, image)
 
-    def start(self, number: int, group_ids: Array, observer: Observer | None = None) -> Scheduler:
+    def _start(self, number: int, group_ids: Array, observer: Observer | None = None) -> Scheduler:
         batch = Batch(self.device, number, group_ids, self.dispatch.waves_per_group)
         batch.accesses = [] if observer else None
         abi.start_waves(batch.waves, self.program.kernel, self.dispatch, self.user_sgprs, group_ids)
@@ -155,8 +123,30 @@ class _Launch:
             while resident or started < total:
                 if started < total and len(resident) * size * self.dispatch.waves_per_group < _RESIDENT_WAVES:
                     numbers = np.arange(started, min(started + size, total))
-                    resident.append(self.start(started // size, np.array(np.unravel_index(numbers, grid, order="F"))))
+                    resident.append(self._start(started // size, np.array(np.unravel_index(numbers, grid, order="F"))))
                     started += size
                 elif all(faults := [scheduler.deadlock() for scheduler in resident]) and faults[0]:
                     raise faults[0]
                 resident = [scheduler for scheduler in resident if not scheduler.run()]
+
+    def trace(self, workgroup_id: tuple[int, int, int] = (0, 0, 0)) -> list[list[Executed]]:
+        """Run one workgroup, with all the checks, and give what each of its waves executed."""
+        traces: list[list[Executed]] = [[] for _ in range(self.dispatch.waves_per_group)]
+        shape = (1, len(traces), LANES)
+
+        def observe(instruction: Instruction, batch: Batch) -> None:
+            accesses = [
+                (np.broadcast_to(at, shape)[0], np.broadcast_to(True if mask is None else mask, shape)[0])
+                for at, mask in batch.accesses or ()
+            ]
+            batch.accesses = []
+            running = batch.waves.running
+            for wave in range(len(traces)) if running is None else np.flatnonzero(running).tolist():
+                traces[wave].append(Executed(instruction, [(at[wave], mask[wave]) for at, mask in accesses]))
+
+        scheduler = self._start(0, np.array(workgroup_id).reshape(3, 1), observe)
+        with np.errstate(all="ignore"):
+            while not scheduler.run():
+                if fault := scheduler.deadlock():
+                    raise fault
+        return traces

@@ -114,7 +114,7 @@ class Lds:
             self.times[kind] = GroupBytes(self.memory.bits.size // self.cell * self.shape[1] * _TIME_BYTES)
         for place in self._places(access):
             self.times[kind].store(place + self.wave * _TIME_BYTES, _TIME_BYTES, [ZERO + access.time], access.mask)
-        waves = None if access.mask is None else access.mask.any(axis=2, keepdims=True)
+        waves = None if access.mask is None else np.asarray(access.mask.any(axis=2, keepdims=True))
         self.latest[kind] = advance(self.latest.get(kind, NEVER), access.time, waves)
 
     def _check(self, access: Access, words: Sequence[Word] = ()) -> None:
@@ -137,7 +137,7 @@ class Lds:
             unfinished = times > limit
             if not unfinished.any():
                 continue
-            racing = unfinished.any(axis=3)
+            racing = np.asarray(unfinished.any(axis=3))
             if words:
                 racing = racing & self._changes(access, cell, words)
             elif kind is WRITE:  # a wave may read back what it wrote, since other writers had to write the same

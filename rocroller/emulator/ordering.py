@@ -111,7 +111,7 @@ class Ordering:
         self.first_wave = batch * history.waves_per_batch
         self.shape = (*shape, 1)
         self.progress = progress
-        self.polled = self.observed = self.acquired = NEVER
+        self.polled = self.observed = self.acquired = self.scalars_fresh = NEVER
         self.flushing = self.flush_reach = NEVER  # when each wave last asked for a write-back; what those cover
 
     def observe(self, waves: Array | None, time: int) -> None:
@@ -121,6 +121,10 @@ class Ordering:
     def invalidate(self, waves: Array | None) -> None:
         self._settle()
         self.acquired = advance(self.acquired, self.observed, waves)
+
+    def invalidate_scalars(self, waves: Array | None) -> None:
+        complete = np.maximum(self.progress.done[Counter.VM], self.progress.last_barrier)
+        self.scalars_fresh = advance(self.scalars_fresh, complete, waves)
 
     def write_back(self, waves: Array | None, time: int) -> None:
         self.flushing = advance(self.flushing, time, waves)
@@ -172,6 +176,19 @@ class Ordering:
         size = self.history.waves_per_group
         return stamps, lanes, _wave(stamps) // size != (waves[lanes] + self.first_wave) // size
 
+    def read_scalar(self, region: ArrayRegion, offsets: Array, size: int, waves: Array, time: int, flags: int) -> None:
+        """The scalar cache sees no store, not even its own wave's, until it is invalidated."""
+        shadow = self.history.shadow(region)
+        cells = shadow.cells(offsets, size)
+        if "write" in shadow.tables:
+            stamps = shadow.tables["write"][cells].max(axis=0)
+            stale = (stamps >> _TIME_SHIFT > self._of(self.scalars_fresh, waves)) & ~self._may_be_stale(stamps)
+            self._refuse(stale, stamps, np.arange(len(waves)), "wrote", "the scalar cache does not see stores")
+        self.read(region, offsets, size, waves, time, flags)
+
+    def _may_be_stale(self, stamps: Array) -> Array:
+        return np.asarray((stamps & ATOMIC != 0) & self.history.retries_atomics)
+
     def read(self, region: ArrayRegion, offsets: Array, size: int, waves: Array, time: int, flags: int) -> None:
         shadow = self.history.shadow(region)
         cells = shadow.cells(offsets, size)
@@ -181,13 +198,13 @@ class Ordering:
             stamps, first = self._stamps(waves, time, flags), shadow.table("first read")
             shadow.table("last read")[cells] = stamps
             earlier = first[cells]
-            if not earlier.all():
-                first[cells[:, ::-1]] = np.where(earlier, earlier, stamps)[:, ::-1]
+            if not earlier.all():  # backwards, since the last of several stores to a cell wins
+                first[cells.ravel()[::-1].copy()] = np.where(earlier, earlier, stamps).ravel()[::-1].copy()
 
     def _check_read(self, stamps: Array, lanes: Array, foreign: Array, waves: Array, flags: int) -> None:
         history, times, readers = self.history, stamps >> _TIME_SHIFT, waves[lanes]
         coherent = stamps & COHERENT != 0
-        harmless = (coherent | (not history.split_l2)) if flags else (stamps & ATOMIC != 0) & history.retries_atomics
+        harmless = (coherent | (not history.split_l2)) if flags else self._may_be_stale(stamps)
         no_barrier = (times > self._of(self.progress.last_barrier, readers)) & (stamps & SHARED == 0)
         self._refuse(~foreign & no_barrier & ~harmless, stamps, lanes, "wrote", "no barrier lies between them")
         foreign = foreign & ~harmless

@@ -10,7 +10,7 @@ from rocroller.amdgpu.decode import decode
 from rocroller.amdgpu.hazards import missing_wait_states
 from rocroller.amdgpu.machine import Code, Instruction, Label
 from rocroller.amdgpu.printer import instruction_text
-from rocroller.amdgpu.registers import SGPRS, Register
+from rocroller.amdgpu.registers import Register
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.findings import Finding, Unsupported
 from rocroller.emulator.instructions import bind
@@ -66,7 +66,7 @@ class Program:
         # Our own kernels, which carry their source lines, are also held to the safe rules that LLVM does not follow.
         self.strict = any(instruction.line for instruction in instructions)
         self.steps: dict[int, Step] = {}
-        self._link(self.kernel.code, self.entry)
+        self._link(self.kernel.code)
 
     def at(self, address: int) -> Step:
         """The step at an address of the image. Functions are decoded when they are first called."""
@@ -77,14 +77,14 @@ class Program:
             for item in code:
                 if isinstance(item, Instruction):
                     item.address -= self.entry
-            self._link(code, self.entry)
+            self._link(code)
         return self.steps[address]
 
     def describe(self, instruction: Instruction) -> str:
         return f"`{instruction_text(instruction, self.processor)}` at {instruction.address:+#x}"
 
-    def _link(self, code: Code, origin: int) -> None:
-        steps = {item: Step(item, origin + item.address) for item in code if isinstance(item, Instruction)}
+    def _link(self, code: Code) -> None:
+        steps = {item: Step(item, self.entry + item.address) for item in code if isinstance(item, Instruction)}
         labelled: dict[Label, Step] = {}
         following = None
         for item in reversed(code):
@@ -94,10 +94,13 @@ class Program:
                 labelled[item], following.joins = following, True
         for step, after in pairwise(steps.values()):
             step.next = after
+        indexing = 0  # compilers turn it on and off within one block
         for instruction, step in steps.items():
+            if instruction.row.name.startswith("s_set_gpr_idx"):
+                indexing = instruction.operands[1] if instruction.operands else 0
             if "branch" in instruction.row.traits:
                 step.target = next((labelled[op] for op in instruction.operands if isinstance(op, Label)), None)
-            step.execute = self._bind(step)
+            step.execute = self._bind(step, indexing)
             self.steps.setdefault(step.address, step)
         for instruction, earlier, missing, rule in missing_wait_states(
             code, self.processor, xnack=self.code_object.xnack, strict=self.strict
@@ -105,21 +108,16 @@ class Program:
             cause = f"needs {missing} more wait state{'s' * (missing > 1)} after {self.describe(earlier)}: {rule}"
             steps[instruction].execute = _raising(Finding, cause)
 
-    def _bind(self, step: Step) -> Execute:
-        kernel, instruction = self.kernel, step.instruction
-        granted = {"s": kernel.sgprs, "v": kernel.vgprs, "a": kernel.agprs}
-        for operand in instruction.operands:
-            if isinstance(operand, Register) and (operand.file != "s" or operand.first < SGPRS):
-                count = granted[operand.file]
-                if operand.index + operand.count > count:
-                    cause = f"uses {operand}, but the descriptor grants {count} {operand.file.upper()}GPRs"
-                    return _raising(Finding, cause)
-        if step.steers:
-            return nothing
+    def _bind(self, step: Step, indexing: int) -> Execute:
+        """What is wrong with an instruction is reported when a wave reaches it."""
+        context = Context(self.processor, self.strict, self.usual_mode, self.kernel, indexing, step.address)
         try:
-            return bind(instruction, Context(self.processor, self.strict, self.usual_mode, step.address))
-        except Unsupported as gap:
-            return _raising(Unsupported, str(gap))
+            for operand in step.instruction.operands:
+                if isinstance(operand, Register):
+                    context.check_granted(operand)
+            return nothing if step.steers else bind(step.instruction, context)
+        except (Finding, Unsupported) as problem:
+            return _raising(type(problem), str(problem))
 
 
 @lru_cache(maxsize=16)

@@ -15,7 +15,7 @@ from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import EXEC, SCC, VCC, Register, register
 from rocroller.emulator.batch import Batch
 from rocroller.emulator.counters import Queues
-from rocroller.emulator.findings import Array, Finding, Unsupported, at_lane, first_lane
+from rocroller.emulator.findings import Array, Finding, Unsupported, at_lane, first_lane, first_wave, lowest_bit
 from rocroller.emulator.program import Program, Step
 from rocroller.emulator.waves import Registers, any_within, both, join, split, uniform
 from rocroller.ir.errors import CodeObjectError, KernelFault, describe
@@ -45,7 +45,7 @@ class Cohort:
 
 
 class _Snapshot(NamedTuple):
-    cohort: Cohort
+    waves: Array
     step: Step
     bits: Registers
     changes: int
@@ -128,11 +128,11 @@ class Scheduler:
         return step.next
 
     def _check_waits(self, step: Step, queues: Queues) -> None:
-        if obstacle := queues.obstacle(step.reads, step.writes, step.instruction.row.counter):
-            number, load, wait = obstacle
+        if obstacle := queues.obstacle(step.reads, step.writes, step.instruction.row.counter, self.batch.waves.running):
+            number, waves, load, wait = obstacle
             verb = "reads" if step.reads >> number & 1 else "overwrites"
             cause = f"{verb} {register(number, 1)} while {self.program.describe(load)} may still be loading it"
-            raise Finding(f"{cause}: it needs s_waitcnt {wait} first")
+            raise Finding(f"{cause}: it needs s_waitcnt {wait} first", first_wave(waves))
 
     def _steer(self, cohort: Cohort) -> None:
         step = cohort.step
@@ -196,13 +196,13 @@ class Scheduler:
         """Put a cohort to sleep if a trip of its loop changed no register, or if it has polled for long."""
         clock, bits, before = self.batch.clock, self.batch.waves.bits, self.snapshot
         self.trips += 1
-        if before and before.cohort is cohort and before.step is cohort.step:
+        if before and before.step is cohort.step and (before.waves == self._mask(cohort)).all():
             self.snapshot = None
             cohort.asleep = all(now is then or (now == then).all() for now, then in zip(bits, before.bits, strict=True))
             if cohort.asleep and before.changes == clock.changes and before.loads < clock.loads:
                 cohort.stuck_since = clock.changes
         elif self.trips % _TRIPS_BETWEEN_LOOKS == 0:
-            self.snapshot = _Snapshot(cohort, cohort.step, bits.copy(), clock.changes, clock.loads)
+            self.snapshot = _Snapshot(self._mask(cohort), cohort.step, bits.copy(), clock.changes, clock.loads)
         if clock.polls > self.polls + _POLLS_BEFORE_YIELDING:
             self.polls, cohort.asleep = clock.polls, True
 
@@ -238,13 +238,9 @@ class Scheduler:
 
     def _fault(self, finding: Finding, cohort: Cohort) -> KernelFault:
         instruction, waves = cohort.step.instruction, self.batch.waves
-        group, wave, lane = finding.place or (*first_lane(self._mask(cohort))[:2], None)
+        group, wave, lane = finding.place or first_wave(cohort.waves)
         if lane is None:  # the first that takes part
-            lane = max(_lowest_bit(at_lane(join(*waves.bits[EXEC.first : EXEC.first + 2]), (group, wave, 0))), 0)
+            lane = lowest_bit(at_lane(join(*waves.bits[EXEC.first : EXEC.first + 2]), (group, wave, 0)))
         place = f"workgroup {tuple(self.batch.group_ids[:, group].tolist())}, wave {wave}, lane {lane}"
         cause = f"kernel {self.program.kernel.name}, {place}, {self.program.describe(instruction)}: {finding.cause}"
         return KernelFault(describe(cause, instruction.line))
-
-
-def _lowest_bit(mask: int) -> int:
-    return (mask & -mask).bit_length() - 1

@@ -69,9 +69,10 @@ class Atomic(NamedTuple):
 
     def apply(self, data: Array, at: Array, operands: Sequence[Array]) -> Array:
         """Update memory for each lane in turn, and give the bits that each lane found."""
-        memory, index = data.view(self.dtype), at // self.size
+        memory: Array = data.view(self.dtype)
+        index = at // self.size
         operands = [operand.view(self.dtype) for operand in operands]
-        found = np.empty(len(at), self.dtype)
+        found: Array = np.empty(len(at), self.dtype)
         order = np.argsort(index, kind="stable")
         starts = np.flatnonzero(np.diff(index[order], prepend=-1))
         ends = np.append(starts[1:], len(at))

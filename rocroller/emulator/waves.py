@@ -44,7 +44,7 @@ def all_lanes(values: Array) -> Array:
 
 
 def join(low: Array, high: Array) -> Array:
-    return high.astype(np.uint64) << 32 | low
+    return np.asarray(high.astype(np.uint64) << 32 | low)
 
 
 def split(wide: Array) -> list[Array]:
@@ -119,11 +119,11 @@ class Waves:
     def read(self, number: int, mask: Array | None) -> Word:
         return self.bits[number], self.doubts[number] if self.is_doubtful(number, mask) else None
 
-    def defined(self, number: int, purpose: str, mask: Array | None) -> Array:
-        """A register on which more than a value depends, so that it must be defined."""
+    def defined(self, number: int, purpose: str, mask: Array | None, field: int = 0xFFFFFFFF) -> Array:
+        """A register on which more than a value depends, so that the bits in `field` must be defined."""
         bits, doubt = self.read(number, mask)
         if doubt is not None:
-            refuse(doubt, mask, f"{purpose} depends on an undefined value, in {register(number, 1)}")
+            refuse(doubt & field, mask, f"{purpose} depends on an undefined value, in {register(number, 1)}")
         return bits
 
     def write(self, number: int, bits: Array, doubt: Doubt, mask: Array | None) -> None:

@@ -30,8 +30,11 @@ class Launch(NamedTuple):
 
 
 @cache
-def clang_kernels(target, *flags):
-    source = Path(__file__).with_name("kernels.cl").read_text()
+def clang_kernel(name, target, *flags):
+    """Compile the paragraph of kernels.cl that has this kernel, with the paragraphs that have none."""
+    paragraphs = Path(__file__).with_name("kernels.cl").read_text().split("\n\n")
+    stem = name.partition("_")[0]
+    source = "\n".join(text for text in paragraphs if "kernel void" not in text or f"kernel void {stem}" in text)
     return compile_opencl(source, target, "-cl-fp32-correctly-rounded-divide-sqrt", *flags)
 
 
@@ -93,6 +96,13 @@ def insertion_sort(rng):
     rows = rng.integers(-99, 99, (128, 9), i32)
     expected = np.sort(rows)
     return 1, 128, [rows, i32(9)], lambda: assert_array_equal(rows, expected)
+
+
+def tally(rng):
+    x, out = rng.integers(0, 16, (2, 6), i32), np.zeros((128, 16), f32)
+    expected = np.concatenate([np.outer(np.arange(64), np.bincount(row, minlength=16)) for row in x])
+    expected[np.arange(128), np.resize(x, 128)] = -1
+    return 2, 64, [x, out], lambda: assert_array_equal(out, expected)
 
 
 def any_floats(rng, dtype, count):
@@ -178,7 +188,7 @@ def coordinates(rng):
 _PLAIN = [saxpby, transpose, product, wide_products, total, histogram, wave_scan, collatz, insertion_sort, halves]
 _INTEGERS = {"char": np.int8, "ushort": np.uint16, "int": i32, "ulong": np.uint64, "long": np.int64}
 CLANG_CASES = {
-    **{case.__name__: case for case in [*_PLAIN, softplus, call, relay, last_arriver, peaks, coordinates]},
+    **{case.__name__: case for case in [*_PLAIN, tally, softplus, call, relay, last_arriver, peaks, coordinates]},
     **{f"integers_{name}": partial(integers, dtype) for name, dtype in _INTEGERS.items()},
     "divide_float": partial(divide, f32),
     "divide_double": partial(divide, np.float64),
@@ -187,7 +197,7 @@ CLANG_CASES = {
 
 def clang_launch(name, target, *flags, **sizes):
     *launch, check = CLANG_CASES[name](np.random.default_rng(0), **sizes)
-    return Launch(clang_kernels(target, *flags), name, *launch, 1024 if name == "total" else 0, check)
+    return Launch(clang_kernel(name, target, *flags), name, *launch, 1024 if name == "total" else 0, check)
 
 
 def triton_saxpby(rng, n=3008):
@@ -239,7 +249,9 @@ def triton_kernel(name, target):
 
 def launch_of_triton(compiled, grid, args, check):
     about = compiled.metadata
-    return Launch(compiled.asm["hsaco"], about.name, grid, 64 * about.num_warps, [*args, None, None], about.shared, check)
+    return Launch(
+        compiled.asm["hsaco"], about.name, grid, 64 * about.num_warps, [*args, None, None], about.shared, check
+    )
 
 
 def triton_launch(name, target, **sizes):

@@ -105,6 +105,14 @@ kernel void insertion_sort(global int *rows, int length) {
     for (int i = 0; i < length; i++) row[i] = items[i];
 }
 
+// A small one stays in registers, which M0 then indexes.
+kernel void tally(global const int *x, global float16 *out) {
+    float16 counts = out[ID];
+    for (int i = 0; i < 6; i++) counts[x[GROUP * 6 + i] & 15] += LANE;
+    counts[x[ID % 12] & 15] = -1;
+    out[ID] = counts;
+}
+
 #define DIVIDE(type, root) \
     kernel void divide_##type(global const type *x, global const type *y, global type *out) { \
         out[3 * ID] = x[ID] / y[ID]; \

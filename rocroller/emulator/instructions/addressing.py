@@ -16,6 +16,7 @@ from rocroller.emulator.findings import LANES, Array, Unsupported, refuse
 from rocroller.emulator.instructions.operands import Context
 from rocroller.emulator.waves import LANE, Waves, any_within, both, join, uniform
 
+_DISPUTED = "which processors treat differently"
 _DWORD = 0xFFFFFFFF
 _DATA_FORMAT = 0xF << 15  # in word 3 of a buffer descriptor
 
@@ -128,7 +129,7 @@ def _buffer(instruction: Instruction, context: Context, size: int) -> Resolve:
         offset = address_part(waves, fields["addr"], lanes) + immediate
         if immediate and offset.max() > _DWORD:
             if context.strict:
-                refuse(offset > _DWORD, lanes, "its buffer offset wraps, which processors treat differently")
+                refuse(offset > _DWORD, lanes, f"its buffer offset wraps, {_DISPUTED}")
             offset &= _DWORD
         if swizzled:  # scratch on gfx90a, where scalar offsets count the bytes of a whole wave
             return [Route(Space.SCRATCH, offset + (base + scalar - SCRATCH_ADDRESS) // LANES, lanes, size)]
@@ -137,9 +138,7 @@ def _buffer(instruction: Instruction, context: Context, size: int) -> Resolve:
         if not (offset <= records - scalar - size).all():
             routes = _in_range(routes[0], offset, scalar, records)
         if context.strict and size >= 4:
-            refuse(
-                at & 3, routes[0].mask, "its buffer address is not a multiple of 4, which processors treat differently"
-            )
+            refuse(at & 3, routes[0].mask, f"its buffer address is not a multiple of 4, {_DISPUTED}")
         return routes
 
     return resolve
@@ -154,7 +153,7 @@ def _in_range(route: Route, offset: Array, scalar: Array, records: Array) -> lis
         dwords = [route._replace(at=route.at + 4 * n, size=4, first=n) for n in range(route.size // 4)]
         return [part for dword in dwords for part in _in_range(dword, offset + 4 * dword.first, scalar, records)]
     cause = "buffer offset {} is within num_records, but with soffset and the access's size it is not"
-    refuse((offset < records) & ~fits, route.mask, f"{cause}, which processors treat differently", offset)
+    refuse((offset < records) & ~fits, route.mask, f"{cause}, {_DISPUTED}", offset)
     return []
 
 

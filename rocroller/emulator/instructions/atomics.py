@@ -13,7 +13,7 @@ from rocroller.emulator.findings import Array, Unsupported
 from rocroller.emulator.instructions.rounding import extremum
 from rocroller.emulator.storage import Atomic
 
-Combine = Callable[..., Array]
+Combine = Callable[..., Any]
 
 _INTEGER: dict[str, Combine] = {
     "add": np.add,

@@ -11,7 +11,7 @@ import numpy as np
 from rocroller.emulator.findings import Array
 from rocroller.emulator.instructions.operands import Operations, low_bits
 from rocroller.emulator.storage import UNSIGNED
-from rocroller.emulator.waves import LANE, ONES, join
+from rocroller.emulator.waves import LANE, ONES, ZERO, join
 
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 _LANES_BELOW = (np.uint64(1) << LANE.astype(np.uint64)) - 1
@@ -85,7 +85,7 @@ def truth_table(table: int, a: Array, b: Array, c: Array) -> Array:
 
 
 def _permute_bytes(a: Array, b: Array, selectors: Array) -> Array:
-    pool, result = join(b, a), np.zeros((1, 1, 1), np.uint32)
+    pool, result = join(b, a), ZERO
     for position, selector in enumerate(items(selectors, 8)):
         byte = (pool >> 8 * (selector & 7)).astype(np.uint32) & 0xFF
         if (selector > 7).any():
@@ -194,14 +194,14 @@ def _define_arithmetic(table: Operations) -> None:
 
 def _define_bit_operations(table: Operations) -> None:
     define = table.define
-    unary = {
+    unary: dict[str, Callable[..., Array]] = {
         "v_mov_b32 v_accvgpr_read_b32 v_accvgpr_write_b32 v_accvgpr_mov_b32": lambda a: a,
         "v_not_b32": operator.invert,
         "v_bfrev_b32": reversed_bits,
         "v_ffbh_u32": leading_zeros,
         "v_ffbl_b32": first_set_bit,
     }
-    binary = {
+    binary: dict[str, Callable[..., Array]] = {
         "v_and_b32": operator.and_,
         "v_or_b32": operator.or_,
         "v_xor_b32": operator.xor,
@@ -211,7 +211,7 @@ def _define_bit_operations(table: Operations) -> None:
         "v_mbcnt_lo_u32_b32": lambda a, b: np.bitwise_count(a & _LANES_BELOW) + b,
         "v_mbcnt_hi_u32_b32": lambda a, b: np.bitwise_count(a & _LANES_BELOW >> 32) + b,
     }
-    ternary = {
+    ternary: dict[str, Callable[..., Array]] = {
         "v_bfi_b32": lambda mask, a, b: mask & a | ~mask & b,
         "v_alignbit_b32": lambda a, b, count: join(b, a) >> (count & 31),
         "v_alignbyte_b32": lambda a, b, count: join(b, a) >> 8 * (count & 3),

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache, partial
 
-import ml_dtypes
 import numpy as np
 
 from rocroller.amdgpu.isa.rows import Matrix
@@ -19,6 +18,7 @@ from rocroller.emulator.waves import Registers, all_lanes, join
 
 _F8F6F4 = ("fp8", "bf8", "fp6", "bf6", "fp4")
 _SCALE_BLOCK = 32
+_SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126}
 _XF32_BITS = 0xFFFFE000
 _LANE = np.arange(LANES)
 
@@ -74,7 +74,7 @@ def _items(words: list[Array], type_: str, processor: str) -> list[Array]:
     dtype = minifloats.dtype_of(type_, processor)
     values = [minifloats.decoded(bits, dtype) for bits in items]
     if processor == "gfx90a" and width == 16:  # it flushes denormal inputs
-        return [value * ~(abs(value) < float(ml_dtypes.finfo(dtype).tiny)) for value in values]
+        return [value * ~(abs(value) < _SMALLEST_NORMAL[type_]) for value in values]
     return values
 
 

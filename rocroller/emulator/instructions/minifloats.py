@@ -13,9 +13,9 @@ from rocroller.amdgpu.machine import Instruction
 from rocroller.emulator.batch import Execute
 from rocroller.emulator.findings import Array, Unsupported
 from rocroller.emulator.instructions.operands import Context, evaluation, numbers, reader, select_sdwa, signed_by
-from rocroller.emulator.waves import FP16_OVERFLOW, MODE, Registers
+from rocroller.emulator.waves import FP16_OVERFLOW, MODE, ZERO, Registers
 
-_OCP = {
+_OCP: dict[str, type[np.generic]] = {
     "f32": np.float32,
     "f16": np.float16,
     "bf16": ml_dtypes.bfloat16,
@@ -25,7 +25,7 @@ _OCP = {
     "bf6": ml_dtypes.float6_e3m2fn,
     "fp4": ml_dtypes.float4_e2m1fn,
 }
-_FNUZ = {"fp8": ml_dtypes.float8_e4m3fnuz, "bf8": ml_dtypes.float8_e5m2fnuz}
+_FNUZ: dict[str, type[np.generic]] = {"fp8": ml_dtypes.float8_e4m3fnuz, "bf8": ml_dtypes.float8_e5m2fnuz}
 _CONVERSION = re.compile(r"v_cvt_(scalef32_)?(sr_)?(2xpk16_|pk32_|pk_)?(b?f(?:p?\d+))_(b?f(?:p?\d+))$")
 _ITEMS = {None: 1, "pk_": 2, "pk32_": 32, "2xpk16_": 32}
 
@@ -41,6 +41,11 @@ def width_of(name: str) -> int:
 @cache
 def _values(dtype: np.dtype[Any]) -> Array:
     return np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype).astype(np.float32)
+
+
+@cache
+def _largest(dtype: np.dtype[Any]) -> float:
+    return float(_values(dtype)[np.isfinite(_values(dtype))].max())
 
 
 def decoded(bits: Array, dtype: np.dtype[Any]) -> Array:
@@ -59,7 +64,7 @@ def unpacked(words: list[Array], width: int, count: int) -> list[Array]:
 
 
 def packed(items: list[Array], width: int) -> list[Array]:
-    words = [np.zeros((1, 1, 1), np.uint32)] * -(-len(items) * width // 32)
+    words = [ZERO] * -(-len(items) * width // 32)
     for position, bits in enumerate(items):
         word, shift = divmod(position * width, 32)
         words[word] = words[word] | bits << shift
@@ -71,7 +76,7 @@ def packed(items: list[Array], width: int) -> list[Array]:
 def _encoded(value: Array, dtype: np.dtype[Any], mode: Array) -> Array:
     """Round to nearest even. A finite value that is too large saturates if MODE says so."""
     if dtype.itemsize < 4:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = _largest(dtype)
         value = np.where((mode & FP16_OVERFLOW != 0) & np.isfinite(value), np.clip(value, -largest, largest), value)
     return value.astype(dtype).view(f"u{dtype.itemsize}").astype(np.uint32)
 

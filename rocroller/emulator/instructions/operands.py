@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.amdgpu.isa.rows import Unit
-from rocroller.amdgpu.machine import WHOLE_DWORD, Instruction
-from rocroller.amdgpu.registers import EXEC, EXECZ, VCC, VCCZ, Register
+from rocroller.amdgpu.machine import WHOLE_DWORD, Instruction, Kernel
+from rocroller.amdgpu.registers import EXEC, EXECZ, FIRST_VGPR, SGPRS, VCC, VCCZ, Register
 from rocroller.emulator.abi import PRIVATE_APERTURE, SHARED_APERTURE
 from rocroller.emulator.batch import Batch, Execute
-from rocroller.emulator.findings import Array, Unsupported
+from rocroller.emulator.findings import Array, Finding, Unsupported
 from rocroller.emulator.storage import UNSIGNED
 from rocroller.emulator.waves import Compute, Registers, join, mask_to_lanes, split, uniform
 
@@ -34,7 +34,14 @@ class Context(NamedTuple):
     processor: str
     strict: bool  # hold the code to the safe rules, where AMD's guide and its hardware disagree
     usual_mode: bool  # the kernel always rounds to nearest even and keeps denormals
+    kernel: Kernel
+    indexing: int  # the mode of the s_set_gpr_idx_on that is in force, or 0
     address: int  # of the instruction, in the code object's image
+
+    def check_granted(self, used: Register) -> None:
+        count = {"s": self.kernel.sgprs, "v": self.kernel.vgprs, "a": self.kernel.agprs}[used.file]
+        if used.index + used.count > count and not SGPRS <= used.first < FIRST_VGPR:
+            raise Finding(f"uses {used}, but the descriptor grants {count} {used.file.upper()}GPRs")
 
 
 class Operation(NamedTuple):

@@ -1,4 +1,4 @@
-"""Float arithmetic that NumPy lacks: fused multiply-add, the division helpers, and hardware's treatment of the edges."""
+"""Float arithmetic that NumPy lacks: fused multiply-add, the division helpers, and hardware's edge cases."""
 
 from __future__ import annotations
 
@@ -172,7 +172,7 @@ def trig_preop(value: Array, segment: Array) -> Array:
 
 def to_integer(dtype: type, rounding: Callable[[Array], Array], value: Array) -> Array:
     """Conversions saturate, and take NaN to zero."""
-    limits = np.iinfo(dtype)  # type: ignore[type-var]
+    limits = np.iinfo(dtype)
     rounded = np.clip(rounding(value.astype(np.float64)), limits.min, limits.max)
     return np.where(np.isnan(rounded), 0, rounded).astype(dtype)
 

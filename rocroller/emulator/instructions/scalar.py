@@ -11,11 +11,10 @@ import numpy as np
 
 from rocroller.amdgpu.isa.rows import Counter
 from rocroller.amdgpu.machine import NO_WAIT, Instruction
-from rocroller.amdgpu.registers import M0, SGPRS, register
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.counters import IN_ORDER
-from rocroller.emulator.findings import Array, Finding, Unsupported, refuse
-from rocroller.emulator.instructions import integers
+from rocroller.emulator.findings import Array, Finding, Unsupported
+from rocroller.emulator.instructions import indexing, integers
 from rocroller.emulator.instructions.integers import RELATIONS, bit_field, shift_left, shift_right, wide, with_carry
 from rocroller.emulator.instructions.operands import (
     Context,
@@ -31,7 +30,7 @@ from rocroller.emulator.instructions.operands import (
     typed,
     written_numbers,
 )
-from rocroller.emulator.waves import MODE, Registers, any_within, both, split, uniform
+from rocroller.emulator.waves import MODE, Registers, split, uniform
 
 Function = Callable[..., Any]
 
@@ -106,6 +105,7 @@ def _define_arithmetic(define: Callable[[str, str, Function], None]) -> None:
     define("s_movk_i32 s_sext_i32_i16", "i32 = i16", lambda a: a)
     define("s_cmovk_i32", "i32 = i16 i32 u32", lambda a, old, scc: np.where(scc, a, old))
     define("s_sext_i32_i8", "i32 = i32", lambda a: low_bits(a, 8))
+    define("s_set_gpr_idx_on", "u32 = u32 u32 u32", lambda a, mode, m0: m0 & 0xFFFF0F00 | mode << 12 | a & 0xFF)
     define("s_bitreplicate_b64_b32", "u64 = u32", _doubled_bits)
     define("s_pack_ll_b32_b16", "u32 = u32 u32", lambda a, b: a & 0xFFFF | b << 16)
     define("s_pack_lh_b32_b16", "u32 = u32 u32", lambda a, b: a & 0xFFFF | b & 0xFFFF0000)
@@ -199,34 +199,15 @@ def _set_mode(instruction: Instruction, context: Context) -> Execute:
     return evaluation(compute, [MODE, *numbers([source])], [MODE], across_lanes=True)
 
 
-def _move_relative(instruction: Instruction, context: Context) -> Execute:
-    """s_movrels adds M0 to the number of its source, and s_movreld to that of its result."""
-    result, source = instruction.operands
-    moves_source = instruction.row.name.startswith("s_movrels")
-
-    def execute(batch: Batch) -> None:
-        waves = batch.waves
-        offsets = waves.defined(M0.first, "the register's number", waves.running)
-        refuse(offsets >= SGPRS - (source if moves_source else result).first, waves.running, "indexes past the SGPRs")
-        for offset in np.unique(offsets).tolist():
-            if any_within(offsets == offset, waves.running):
-                origin = register(source.first + offset, 1) if moves_source else source
-                doubt = next((waves.doubts[number] for number in numbers([origin])), None)
-                target = result.first + offset * (not moves_source)
-                waves.write(target, reader(origin)(waves.bits), doubt, both(offsets == offset, waves.running))
-
-    return execute
-
-
-_SPECIAL = {
+_SPECIAL: dict[str, Callable[[Instruction, Context], Execute]] = {
     "s_getpc_b64": _get_pc,
     "s_getreg_b32": _get_mode,
     "s_setreg_b32": _set_mode,
     "s_setreg_imm32_b32": _set_mode,
-    "s_movrels_b32": _move_relative,
-    "s_movreld_b32": _move_relative,
+    "s_movrels_b32": partial(indexing.bind, indexing.SOURCE),
+    "s_movreld_b32": partial(indexing.bind, indexing.RESULT),
 }
-_WITHOUT_EFFECT = frozenset({"s_nop", "s_sleep", "s_wakeup", "s_setprio", "s_icache_inv"})
+_WITHOUT_EFFECT = frozenset({"s_nop", "s_sleep", "s_wakeup", "s_setprio", "s_icache_inv", "s_set_gpr_idx_off"})
 
 
 def _trap(batch: Batch) -> None:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from rocroller.amdgpu.costs import access_bytes
 from rocroller.amdgpu.isa.rows import Counter
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import M0, register
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.bus import Request
-from rocroller.emulator.findings import LANES, Array, Unsupported, first_lane, refuse
+from rocroller.emulator.counters import Load
+from rocroller.emulator.findings import LANES, Array, Unsupported, first_wave, refuse
 from rocroller.emulator.instructions import minifloats
 from rocroller.emulator.instructions.addressing import Descriptor, Route, Space, address_part, by_field, resolver
 from rocroller.emulator.instructions.atomics import atomic_of
@@ -20,21 +22,10 @@ from rocroller.emulator.instructions.operands import Context, low_bits, nothing,
 from rocroller.emulator.lds import FILL, WRITE
 from rocroller.emulator.waves import LANE, ZERO, Word, all_lanes, both, join, split, uniform
 
-_SUFFIX_BYTES = {"byte": 1, "short": 2, "dword": 4, "dwordx3": 12, "dwordx4": 16}
+_UNDEFINED_SOURCES = "it stems from a register, LDS or scratch never written, or from between an array's elements"
 _SIGNED = re.compile(r"_(sbyte|sshort|i8|i16)")
 
 Rearrange = Callable[[list[Array]], list[Array]]
-
-
-def _size(instruction: Instruction) -> int:
-    """The bytes that a lane moves."""
-    row = instruction.row
-    if "to_lds" in row.traits:
-        return next(size for suffix, size in _SUFFIX_BYTES.items() if row.mnemonic.endswith(suffix))
-    if "atomic" in row.traits:
-        return atomic_of(row.name).size
-    slots = [slot for slot in row.slots if slot.field in ("dst", "data", "data1")]
-    return sum({"b8": 1, "b16": 2}.get(slot.type, 4 * slot.dwords) for slot in slots)
 
 
 class _Transfer:
@@ -44,7 +35,7 @@ class _Transfer:
         row, fields = instruction.row, by_field(instruction)
         self.instruction = instruction
         self.context = context
-        self.size = _size(instruction)
+        self.size = access_bytes(row) << ("two" in row.traits)
         self.resolve = resolver(instruction, context, self.size)
         self.data = numbers([fields.get("data"), fields.get("data1")])
         self.results = numbers([instruction.operands[position] for position in row.writes])
@@ -66,7 +57,7 @@ class _Transfer:
         in_lds = [route.space is Space.LDS for route in routes]
         time = batch.issue(self.instruction, Counter.VM, 0 if all(in_lds) else self.result_mask)
         if any(in_lds):
-            batch.queues.issue(Counter.LDS, time, self.result_mask, self.instruction)
+            batch.queues.issue(Counter.LDS, time, Load(self.instruction, self.result_mask, batch.waves.running))
         return routes, time
 
     def _request(self, batch: Batch, route: Route, time: int) -> Request:
@@ -171,11 +162,6 @@ class _Transfer:
             waves.write(number, bits, None, waves.lanes)
 
 
-_UNDEFINED_SOURCES = (
-    "it comes from a register, LDS or scratch that was never written, or from between an array's elements"
-)
-
-
 def _merged(mask: Array | None, new: Word, old: Word) -> Word:
     doubts = [ZERO if doubt is None else doubt for _, doubt in (new, old)]
     chosen = True if mask is None else mask
@@ -241,7 +227,8 @@ def bind(instruction: Instruction, context: Context) -> Execute:
 
 def bind_scalar_load(instruction: Instruction, context: Context) -> Execute:
     if "cache" in instruction.row.traits:
-        return nothing
+        invalidates = "_inv" in instruction.row.name
+        return (lambda batch: batch.ordering.invalidate_scalars(batch.waves.running)) if invalidates else nothing
     fields = by_field(instruction)
     result, base = fields["dst"], fields.get("base")
     if base is None:
@@ -259,7 +246,7 @@ def bind_scalar_load(instruction: Instruction, context: Context) -> Execute:
         at, time = origin + offset & -4, batch.issue(instruction, Counter.SCALAR, result.mask)
         words = batch.bus.load(Request(at, size, mask, (*waves.shape[:2], 1), time))
         batch.clock.loads += 1
-        group, wave, _ = (0, 0, 0) if mask is None else first_lane(mask)
+        group, wave, _ = first_wave(mask)
         for number, (bits, doubt) in enumerate(words, result.first):
             if at.size == 1 < bits.size:  # keep what all waves share in one element
                 bits = uniform(bits[group, wave, 0])

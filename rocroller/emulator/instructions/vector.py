@@ -14,7 +14,7 @@ from rocroller.amdgpu.machine import PRESERVE, WHOLE_DWORD, Instruction
 from rocroller.amdgpu.registers import Register
 from rocroller.emulator.batch import Execute
 from rocroller.emulator.findings import Array, Unsupported
-from rocroller.emulator.instructions import floats, integers, lanes, minifloats
+from rocroller.emulator.instructions import floats, indexing, integers, lanes, minifloats
 from rocroller.emulator.instructions.operands import (
     DTYPES,
     Context,
@@ -59,6 +59,8 @@ def bind(instruction: Instruction, context: Context) -> Execute:
     row, operands = instruction.row, instruction.operands
     if not row.writes:
         return nothing
+    if context.indexing:
+        return indexing.bind(context.indexing, instruction, context)
     if minifloats.converts(row.name):
         return minifloats.bind(instruction, context)
     sources = source_operands(instruction)
