@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from rocroller.ir.dtypes import DType, float32, float64, int32
-from rocroller.ir.ops import Op
 from rocroller.passes.expansions.coefficients import ERF, ERFC, EXPM1, LN2, LOG2_E, SINH, TANH
 from rocroller.passes.expansions.floats import FORMATS, head_and_tail, odd_series, polynomial, power_of_two, scaled
 from rocroller.passes.expansions.values import (
-    Expansion,
     Table,
     Value,
     copysign,
@@ -24,11 +22,7 @@ from rocroller.passes.expansions.values import (
     where,
 )
 
-_TABLE = Table()
-
-
-def expansion_of(op: Op, dtype: DType) -> Expansion | None:
-    return _TABLE.get(op.name)
+TABLE = Table()
 
 
 def _octaves(dtype: DType) -> int:
@@ -66,7 +60,7 @@ def precise_exp2(x: Value) -> Value:
     return scaled(1 + _small_expm1((x - n) * LN2[0]), n.astype(int32))
 
 
-@_TABLE.of("exp")
+@TABLE.of("exp")
 def _exp(x: Value) -> Value:
     if x.dtype == float64:
         return precise_exp(x)
@@ -77,7 +71,7 @@ def _exp(x: Value) -> Value:
     return native_exp2(fma(x, tail, fma(x, head, zero - biased))) * (biased.unsigned << 23).view(float32)
 
 
-@_TABLE.of("exp2")
+@TABLE.of("exp2")
 def _exp2(x: Value) -> Value:
     if x.dtype == float64:
         return precise_exp2(x)
@@ -85,7 +79,7 @@ def _exp2(x: Value) -> Value:
     return native_exp2(where(tiny, x + 64, x)) * where(tiny, x.like(2.0**-64), 1)
 
 
-@_TABLE.of("expm1")
+@TABLE.of("expm1")
 def _expm1(x: Value) -> Value:
     form = FORMATS[x.dtype]
     n, rest = _reduced(_clipped(x, -40, (form.bias + 1.25) * LN2[0]))
@@ -106,30 +100,30 @@ def _minor_exp2(x: Value) -> Value:
     return native_exp2(x) if x.dtype == float32 else precise_exp2(x)
 
 
-@_TABLE.of("sinh")
+@TABLE.of("sinh")
 def _sinh(x: Value) -> Value:
     half = precise_exp(abs(x), halved=True)
     return _odd_function(x, SINH, fma(_reciprocal(half), -0.25, half))
 
 
-@_TABLE.of("cosh")
+@TABLE.of("cosh")
 def _cosh(x: Value) -> Value:
     half = precise_exp(abs(x), halved=True)
     return half + 0.25 / half
 
 
-@_TABLE.of("tanh")
+@TABLE.of("tanh")
 def _tanh(x: Value) -> Value:
     return _odd_function(x, TANH, fma(_reciprocal(_minor_exp2(abs(x) * (2 * LOG2_E[0])) + 1), -2, 1))
 
 
-@_TABLE.of("sigmoid")
+@TABLE.of("sigmoid")
 def _sigmoid(x: Value) -> Value:
     decay = precise_exp(-abs(x))
     return where(x < 0, decay, 1) / (1 + decay)
 
 
-@_TABLE.of("erf")
+@TABLE.of("erf")
 def _erf(x: Value) -> Value:
     beyond_one = fmin(abs(x), 4 if x.dtype == float32 else 6) - 1
     large = copysign(1 - _minor_exp2(polynomial(beyond_one, ERFC[x.dtype])), x)

@@ -4,27 +4,12 @@ from __future__ import annotations
 
 import math
 
-from rocroller.ir.dtypes import DType, float32, float64
-from rocroller.ir.ops import Op
+from rocroller.ir.dtypes import float32, float64
 from rocroller.passes.expansions.floats import is_ordinary, power_of_two, scaled, split
-from rocroller.passes.expansions.values import (
-    Expansion,
-    Table,
-    Value,
-    copysign,
-    floor,
-    fma,
-    isfinite,
-    rint,
-    where,
-)
+from rocroller.passes.expansions.values import Table, Value, copysign, floor, fma, isfinite, rint, where
 
-_TABLE = Table()
+TABLE = Table()
 _SQUARINGS = {float32: 2, float64: 5}  # enough to bring any difference of exponents below 70
-
-
-def expansion_of(op: Op, dtype: DType) -> Expansion | None:
-    return _TABLE.get(op.name)
 
 
 class _Modulo:
@@ -46,7 +31,7 @@ class _Modulo:
         return self.reduced((self.reduced(self.reduced(head)) + fma(x, count, -head)) * factor)
 
 
-@_TABLE.of("fmod")
+@TABLE.of("fmod")
 def _fmod(x: Value, y: Value) -> Value:
     """The mantissa of x, times two to the difference of the exponents, modulo the mantissa of y."""
     (dividend, above), (divisor, below) = split(abs(x)), split(abs(y))
@@ -65,13 +50,13 @@ def _falls_short(rest: Value, y: Value) -> Value:
     return (rest != 0) & ((rest < 0) ^ (y < 0))
 
 
-@_TABLE.of("remainder")
+@TABLE.of("remainder")
 def _remainder(x: Value, y: Value) -> Value:
     rest = _fmod(x, y)
     return copysign(where(_falls_short(rest, y), rest + y, rest), y)
 
 
-@_TABLE.of("floor_divide")
+@TABLE.of("floor_divide")
 def _floor_divide(x: Value, y: Value) -> Value:
     """In the steps that Python and NumPy take, so that huge quotients round alike."""
     rest = where(y == 0, 0, _fmod(x, y))

@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 from rocroller.ir import dtypes, ops
 from rocroller.ir.dtypes import DType, float32, float64, int32
-from rocroller.ir.ops import Op
 from rocroller.passes.expansions.values import (
-    Expansion,
     Table,
     Value,
     copysign,
@@ -42,7 +40,7 @@ class Format(NamedTuple):
 
 FORMATS = {float32: Format(23, 127), float64: Format(52, 1023)}
 
-_TABLE = Table(
+TABLE = Table(
     isnan=lambda x: x != x,
     isinf=lambda x: abs(x) == math.inf,
     isfinite=lambda x: abs(x) < math.inf,
@@ -56,10 +54,6 @@ _TABLE = Table(
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (x.like(math.pi) / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / x.like(math.pi))),
 )
-
-
-def expansion_of(op: Op, dtype: DType) -> Expansion | None:
-    return _TABLE.get(op.name)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -121,19 +115,19 @@ def is_never_subnormal(x: Value) -> bool:
     return any(addend.op is ops.CONSTANT and abs(addend.attrs["value"]) > 2.0**-70 for addend in addends)
 
 
-@_TABLE.of("minimum")
+@TABLE.of("minimum")
 def _minimum(x: Value, y: Value) -> Value:
     x, y = (y, x) if x.constant is not None else (x, y)
     return where((x >= y) | isnan(y), y, x)
 
 
-@_TABLE.of("maximum")
+@TABLE.of("maximum")
 def _maximum(x: Value, y: Value) -> Value:
     x, y = (y, x) if x.constant is not None else (x, y)
     return where((x <= y) | isnan(y), y, x)
 
 
-@_TABLE.of("nextafter")
+@TABLE.of("nextafter")
 def _nextafter(x: Value, toward: Value) -> Value:
     bits = x.signed
     neighbour = where((toward > x) ^ (x < 0), bits + 1, bits - 1).view(x.dtype)
@@ -141,7 +135,7 @@ def _nextafter(x: Value, toward: Value) -> Value:
     return where(isnan(x), x, where((x == toward) | isnan(toward), toward, neighbour))
 
 
-@_TABLE.of("ldexp")
+@TABLE.of("ldexp")
 def _ldexp(x: Value, exponent: Value) -> Value:
     def clipped(n: Value, bound: int) -> Value:
         return minimum(maximum(n, -bound), bound)
@@ -151,7 +145,7 @@ def _ldexp(x: Value, exponent: Value) -> Value:
     return where(is_ordinary(x), copysign(scaled(mantissa, total), x), x)
 
 
-@_TABLE.of("rsqrt")
+@TABLE.of("rsqrt")
 def _rsqrt(x: Value) -> Value:
     if x.dtype == float64:
         return 1 / sqrt(x)
@@ -161,7 +155,7 @@ def _rsqrt(x: Value) -> Value:
     return native_rsqrt(x * scale * scale) * scale
 
 
-@_TABLE.of("hypot")
+@TABLE.of("hypot")
 def _hypot(x: Value, y: Value) -> Value:
     bias = FORMATS[x.dtype].bias
     limit, factor, size = 2.0 ** (bias * 2 // 5), 2.0 ** (bias * 3 // 4), abs(x) + abs(y)

@@ -6,33 +6,28 @@ Integers using Multiplication"). Any other is inverted in floating point, and th
 from __future__ import annotations
 
 from rocroller.ir import expr, ops
-from rocroller.ir.dtypes import SIGNED, DType, float32, float64, uint32, uint64
+from rocroller.ir.dtypes import SIGNED, float32, float64, uint32, uint64
 from rocroller.ir.expr import Expr, Index
 from rocroller.ir.host_functions import division_multiplier, division_shift
-from rocroller.ir.ops import Op
 from rocroller.passes.expansions.integers import magnitude
-from rocroller.passes.expansions.values import Expansion, Table, Value, multiply_high, native_reciprocal, where
+from rocroller.passes.expansions.values import Table, Value, multiply_high, native_reciprocal, where
 
-_TABLE = Table()
-
-
-def expansion_of(op: Op, dtype: DType) -> Expansion | None:
-    return _TABLE.get(op.name)
+TABLE = Table()
 
 
-@_TABLE.of("floor_divide")
+@TABLE.of("floor_divide")
 def _floor_divide(x: Value, y: Value) -> Value:
     return where(y == 0, 0, _floored_quotient(x, y))
 
 
-@_TABLE.of("remainder")
+@TABLE.of("remainder")
 def _remainder(x: Value, y: Value) -> Value:
     if _is_power_of_two(y):
         return x & (y - 1)
     return where(y == 0, 0, x - _floored_quotient(x, y) * y)
 
 
-@_TABLE.of("fmod")
+@TABLE.of("fmod")
 def _fmod(x: Value, y: Value) -> Value:
     if x.dtype not in SIGNED:
         return _remainder(x, y)

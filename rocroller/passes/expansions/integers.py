@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-from rocroller.ir.dtypes import SIGNED, DType, uint8, uint32, uint64
+from rocroller.ir.dtypes import SIGNED, uint8, uint32, uint64
 from rocroller.ir.ops import Op
 from rocroller.passes.expansions.values import (
-    Expansion,
     Table,
     Value,
     apply,
@@ -21,7 +18,7 @@ from rocroller.passes.expansions.values import (
     word_like,
 )
 
-_ON_WORDS = Table(
+ON_WORDS = Table(
     minimum=lambda x, y: where(x < y, x, y),
     maximum=lambda x, y: where(x > y, x, y),
     fmin=minimum,
@@ -31,20 +28,15 @@ _ON_WORDS = Table(
     reciprocal=lambda x: where(magnitude(x) == 1, x, 0),
     left_shift=lambda x, count: where(count.unsigned < x.width, x << (count & x.width - 1), 0),
 )
-_ON_ANY_WIDTH = Table()  # where a narrow type takes fewer steps than a word would
-
-
-def expansion_of(op: Op, dtype: DType) -> Expansion | None:
-    if op.name in _ON_ANY_WIDTH:
-        return _ON_ANY_WIDTH[op.name]
-    return partial(_in_words, op) if dtype.itemsize < 4 else _ON_WORDS.get(op.name)
+ON_ANY_WIDTH = Table()  # where a narrow type takes fewer steps than a word would
 
 
 def _widened(x: Value) -> Value:
     return x.astype(word_like(x.dtype)) if x.width < 32 else x
 
 
-def _in_words(op: Op, *args: Value) -> Value:
+def in_words(op: Op, *args: Value) -> Value:
+    """An operation on narrow integers, which are widened for it."""
     assert op.result_type is not None
     return apply(op, *map(_widened, args)).astype(op.result_type([arg.dtype for arg in args]))
 
@@ -61,14 +53,14 @@ def compare_across_signs(op: Op, x: Value, y: Value) -> Value:
     return where(y < 0, apply(op, y.like(0), -1), apply(op, x, y.unsigned))
 
 
-@_ON_WORDS.of("right_shift")
+@ON_WORDS.of("right_shift")
 def _right_shift(x: Value, count: Value) -> Value:
     if x.dtype in SIGNED:
         return x >> minimum(count.unsigned, x.width - 1).signed
     return where(count < x.width, x >> (count & x.width - 1), 0)
 
 
-@_ON_WORDS.of("bitwise_count")
+@ON_WORDS.of("bitwise_count")
 def _bitwise_count(x: Value) -> Value:
     ones = (1 << x.width) - 1
     pairs = magnitude(x)
@@ -78,7 +70,7 @@ def _bitwise_count(x: Value) -> Value:
     return (octets * (ones // 255) >> x.width - 8).astype(uint8)
 
 
-@_ON_ANY_WIDTH.of("multiply_high")
+@ON_ANY_WIDTH.of("multiply_high")
 def _multiply_high(x: Value, y: Value) -> Value:
     if x.width < 32:
         return (_widened(x) * _widened(y) >> x.width).astype(x.dtype)
@@ -101,7 +93,7 @@ def power_by_squaring(x: Value, exponent: int) -> Value:
     return root * root * x if exponent % 2 else root * root
 
 
-@_ON_ANY_WIDTH.of("power")
+@ON_ANY_WIDTH.of("power")
 def _power(x: Value, y: Value) -> Value:
     """NumPy refuses negative exponents. Here they give the true power, truncated."""
     square, exponent = _widened(x), _widened(y)
@@ -140,12 +132,12 @@ def _gcd_of_magnitudes(x: Value, y: Value, width: int) -> Value:
     return where((x == 0) | (y == 0), x | y, odd << _trailing_zeros(x | y))
 
 
-@_ON_ANY_WIDTH.of("gcd")
+@ON_ANY_WIDTH.of("gcd")
 def _gcd(x: Value, y: Value) -> Value:
     return _gcd_of_magnitudes(magnitude(_widened(x)), magnitude(_widened(y)), x.width).astype(x.dtype)
 
 
-@_ON_ANY_WIDTH.of("lcm")
+@ON_ANY_WIDTH.of("lcm")
 def _lcm(x: Value, y: Value) -> Value:
     first, second = magnitude(_widened(x)), magnitude(_widened(y))
     return (first // _gcd_of_magnitudes(first, second, x.width) * second).astype(x.dtype)

@@ -5,38 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from rocroller.ir.dtypes import DType, float32
-from rocroller.ir.ops import Op
+from rocroller.ir.dtypes import float32
 from rocroller.passes.expansions.coefficients import ATANH, LN2, LOG2_E, LOG10_2, LOG10_E
 from rocroller.passes.expansions.exponentials import precise_exp, precise_exp2
 from rocroller.passes.expansions.floats import head_and_tail, polynomial, power_of_two, split, split_normal
-from rocroller.passes.expansions.values import (
-    Expansion,
-    Table,
-    Value,
-    copysign,
-    fma,
-    fmax,
-    native_reciprocal,
-    sqrt,
-    where,
-)
+from rocroller.passes.expansions.values import Table, Value, copysign, fma, fmax, native_reciprocal, sqrt, where
 
 LEAST_MANTISSA = math.sqrt(0.5)  # which centres mantissas on 1
 _ONE = (1.0, 0.0)
 _HUGE = 2.0**30  # from here on, 1 is nothing beside x * x
 
-_TABLE = Table(
+TABLE = Table(
     log=lambda x: _logarithm(x, _ONE, LN2),
     log2=lambda x: _logarithm(x, LOG2_E, _ONE),
     log10=lambda x: _logarithm(x, LOG10_E, LOG10_2),
     logaddexp=lambda x, y: _log_of_sum(x, y, precise_exp, 1),
     logaddexp2=lambda x, y: _log_of_sum(x, y, precise_exp2, LOG2_E[0]),
 )
-
-
-def expansion_of(op: Op, dtype: DType) -> Expansion | None:
-    return _TABLE.get(op.name)
 
 
 def _from_parts(f: Value, exponent: Value, log_e: tuple[float, float], log_2: tuple[float, float]) -> Value:
@@ -64,7 +49,7 @@ def _logarithm(x: Value, log_e: tuple[float, float], log_2: tuple[float, float])
     return with_special_logarithms(x, _from_parts(mantissa - 1, exponent, log_e, log_2))
 
 
-@_TABLE.of("log1p")
+@TABLE.of("log1p")
 def _log1p(x: Value) -> Value:
     total = 1 + x
     mantissa, exponent = split_normal(total, LEAST_MANTISSA)
@@ -84,19 +69,19 @@ def _log1p_unless_huge(x: Value, moderate: Value) -> Value:
     return _log1p(where(huge, x - 1, moderate)) + where(huge, x.like(LN2[0]), 0)
 
 
-@_TABLE.of("arcsinh")
+@TABLE.of("arcsinh")
 def _arcsinh(x: Value) -> Value:
     size = abs(x)
     return copysign(_log1p_unless_huge(size, fma(size, size / (1 + sqrt(fma(x, x, 1))), size)), x)
 
 
-@_TABLE.of("arccosh")
+@TABLE.of("arccosh")
 def _arccosh(x: Value) -> Value:
     t = x - 1
     return where(x < 1, math.nan, _log1p_unless_huge(x, t + sqrt(fma(t, t, t + t))))
 
 
-@_TABLE.of("arctanh")
+@TABLE.of("arctanh")
 def _arctanh(x: Value) -> Value:
     size = abs(x)
     return copysign(0.5 * _log1p((size + size) / (1 - size)), x)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from rocroller.ir.dtypes import DType, bool_
-from rocroller.ir.ops import Op
+from rocroller.ir.dtypes import bool_
 from rocroller.passes.expansions.values import Expansion, Value
 
 
@@ -11,7 +10,7 @@ def _same(x: Value) -> Value:
     return x
 
 
-_ON_ANY_TYPE: dict[str, Expansion] = {
+ON_ANY_TYPE: dict[str, Expansion] = {
     "positive": _same,
     "conjugate": _same,
     "square": lambda x: x * x,
@@ -20,15 +19,15 @@ _ON_ANY_TYPE: dict[str, Expansion] = {
     "logical_xor": lambda x, y: x.astype(bool_) ^ y.astype(bool_),
     "logical_not": lambda x: ~x.astype(bool_),
 }
-_ON_WHOLE_NUMBERS: dict[str, Expansion] = {
-    **_ON_ANY_TYPE,
+ON_WHOLE_NUMBERS: dict[str, Expansion] = {
+    **ON_ANY_TYPE,
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), _same),
     **dict.fromkeys(("isnan", "isinf"), lambda x: x.site.number(False, bool_)),
     "isfinite": lambda x: x.site.number(True, bool_),
     "fma": lambda x, y, z: x * y + z,
 }
-_ON_BOOLEANS: dict[str, Expansion] = {
-    **_ON_WHOLE_NUMBERS,
+ON_BOOLEANS: dict[str, Expansion] = {
+    **ON_WHOLE_NUMBERS,
     **dict.fromkeys(("add", "maximum", "fmax"), lambda x, y: x | y),
     **dict.fromkeys(("multiply", "minimum", "fmin"), lambda x, y: x & y),
     "absolute": _same,
@@ -40,7 +39,3 @@ _ON_BOOLEANS: dict[str, Expansion] = {
     "greater_equal": lambda x, y: x | ~y,
     "where": lambda condition, x, y: (condition & x) | (~condition & y),
 }
-
-
-def expansion_of(op: Op, dtype: DType) -> Expansion | None:
-    return {"b": _ON_BOOLEANS, "f": _ON_ANY_TYPE}.get(dtype.kind, _ON_WHOLE_NUMBERS).get(op.name)

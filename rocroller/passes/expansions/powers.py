@@ -7,15 +7,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rocroller.ir import ops
-from rocroller.ir.dtypes import DType, float32, float64
-from rocroller.ir.ops import Op
+from rocroller.ir.dtypes import float32, float64
 from rocroller.passes.expansions.coefficients import ATANH_BEYOND_CUBE, LN2, THIRD
 from rocroller.passes.expansions.exponentials import precise_exp, precise_exp2
 from rocroller.passes.expansions.floats import is_ordinary, polynomial, power_of_two, split
 from rocroller.passes.expansions.integers import power_by_squaring
 from rocroller.passes.expansions.logarithms import LEAST_MANTISSA, with_special_logarithms
 from rocroller.passes.expansions.values import (
-    Expansion,
     Table,
     Value,
     apply,
@@ -32,17 +30,13 @@ from rocroller.passes.expansions.values import (
     where,
 )
 
-_TABLE = Table()
+TABLE = Table()
 _BY_EXPONENT: dict[float, Callable[[Value], Value]] = {
     0.5: sqrt,  # as NumPy does, though C's pow differs at -0.0 and -inf
     -0.5: lambda x: where(x == -math.inf, 0, rsqrt(x + 0.0)),
     -1: lambda x: 1 / x,
     -2: lambda x: power_by_squaring(1 / x, 2),
 }
-
-
-def expansion_of(op: Op, dtype: DType) -> Expansion | None:
-    return _TABLE.get(op.name)
 
 
 class _Pair(NamedTuple):
@@ -81,7 +75,7 @@ def _power_of_magnitude(x: Value, y: Value) -> Value:
     return precise_exp(*_long_log(x).times(_Pair(y, y.like(0))))
 
 
-@_TABLE.of("power", "float_power")
+@TABLE.of("power", "float_power")
 def _power(x: Value, y: Value) -> Value:
     if y.constant in range(5):
         return power_by_squaring(x, int(y.constant))
@@ -96,7 +90,7 @@ def _power(x: Value, y: Value) -> Value:
     return where((x == 1) | (y == 0) | ((x == -1) & isinf(y)), 1, defined)
 
 
-@_TABLE.of("cbrt")
+@TABLE.of("cbrt")
 def _cbrt(x: Value) -> Value:
     mantissa, exponent = split(abs(x))
     third = exponent // 3

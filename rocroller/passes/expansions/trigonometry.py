@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import math
 
-from rocroller.ir.dtypes import DType, float32, float64, uint32, uint64
-from rocroller.ir.ops import Op
+from rocroller.ir.dtypes import float32, float64, uint32, uint64
 from rocroller.passes.expansions.coefficients import ARCSIN, ARCTAN, COS, HALF_PI, SIN, TURNS_PER_RADIAN, TWO_OVER_PI
 from rocroller.passes.expansions.floats import FORMATS, head_and_tail, odd_series, polynomial
 from rocroller.passes.expansions.values import (
-    Expansion,
     Table,
     Value,
     copysign,
@@ -25,11 +23,7 @@ from rocroller.passes.expansions.values import (
     where,
 )
 
-_TABLE = Table()
-
-
-def expansion_of(op: Op, dtype: DType) -> Expansion | None:
-    return _TABLE.get(op.name)
+TABLE = Table()
 
 
 def _reduce_float32(x: Value) -> tuple[Value, Value]:
@@ -89,18 +83,18 @@ def _with_parity_of(x: Value, of_magnitude: Value) -> Value:
     return where(signbit(x), -of_magnitude, of_magnitude)
 
 
-@_TABLE.of("sin")
+@TABLE.of("sin")
 def _sin(x: Value) -> Value:
     return _with_parity_of(x, _sine(*_in_quadrant(x)))
 
 
-@_TABLE.of("cos")
+@TABLE.of("cos")
 def _cos(x: Value) -> Value:
     quadrant, sine, cosine = _in_quadrant(x)
     return _sine(quadrant + 1, sine, cosine)
 
 
-@_TABLE.of("tan")
+@TABLE.of("tan")
 def _tan(x: Value) -> Value:
     quadrant, sine, cosine = _in_quadrant(x)
     odd = (quadrant & 1) != 0
@@ -118,13 +112,13 @@ def _small_arcsin(x: Value) -> tuple[Value, Value]:
     return steep, odd_series(where(steep, sqrt(fma(abs(x), -0.5, 0.5)), x), ARCSIN)
 
 
-@_TABLE.of("arcsin")
+@TABLE.of("arcsin")
 def _arcsin(x: Value) -> Value:
     steep, angle = _small_arcsin(x)
     return copysign(where(steep, _subtracted_from(1, angle + angle), angle), x)
 
 
-@_TABLE.of("arccos")
+@TABLE.of("arccos")
 def _arccos(x: Value) -> Value:
     steep, angle = _small_arcsin(x)
     twice = angle + angle
@@ -136,13 +130,13 @@ def _first_quadrant_angle(steep: Value, slope: Value) -> Value:
     return where(steep, _subtracted_from(1, angle), angle)
 
 
-@_TABLE.of("arctan")
+@TABLE.of("arctan")
 def _arctan(x: Value) -> Value:
     size = abs(x)
     return copysign(_first_quadrant_angle(size > 1, where(size > 1, 1 / size, size)), x)
 
 
-@_TABLE.of("arctan2")
+@TABLE.of("arctan2")
 def _arctan2(y: Value, x: Value) -> Value:
     rise, run = abs(y), abs(x)
     steep = rise > run

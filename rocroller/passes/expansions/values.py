@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -22,13 +22,17 @@ Operand: TypeAlias = "Value | float"  # a number becomes a constant of the other
 Expansion: TypeAlias = Callable[..., "Value"]
 _Function = TypeVar("_Function", bound=Expansion)
 
-# Where to look for an expansion, by the kind of its operands. A module is imported when the search reaches it.
-_INTEGER_MODULES = ("logic", "integers", "integer_division")
-_MODULES = {
-    "b": ("logic",),
-    "i": _INTEGER_MODULES,
-    "u": _INTEGER_MODULES,
-    "f": ("logic", "floats", "exponentials", "logarithms", "powers", "trigonometry", "float_division"),
+# The tables to search for an expansion, by its operands' type. A module is imported when the search reaches it.
+_FLOAT_MODULES = ("floats", "exponentials", "logarithms", "powers", "trigonometry", "float_division")
+_FOR_FLOATS = ("logic.ON_ANY_TYPE", *(f"{module}.TABLE" for module in _FLOAT_MODULES))
+_FOR_INTEGERS = ("logic.ON_WHOLE_NUMBERS", "integers.ON_ANY_WIDTH")
+_TABLES = {
+    dtypes.bool_: ("logic.ON_BOOLEANS",),
+    dtypes.float32: _FOR_FLOATS,
+    dtypes.float64: _FOR_FLOATS,
+} | {
+    dtype: _FOR_INTEGERS if dtype.itemsize < 4 else (*_FOR_INTEGERS, "integers.ON_WORDS", "integer_division.TABLE")
+    for dtype in dtypes.INTEGERS
 }
 
 
@@ -191,9 +195,12 @@ def _module(name: str) -> Any:
 
 @cache
 def _expansion(op: Op, dtype: DType) -> Expansion:
-    for name in _MODULES.get(dtype.kind, ()):
-        if expansion := _module(name).expansion_of(op, dtype):
+    for path in _TABLES.get(dtype, ()):
+        module, table = path.split(".")
+        if expansion := getattr(_module(module), table).get(op.name):
             return expansion  # type: ignore[no-any-return]
+    if dtype in dtypes.INTEGERS and dtype.itemsize < 4:
+        return partial(_module("integers").in_words, op)
     raise TypeError(f"{op} is not defined for {dtype}")
 
 
