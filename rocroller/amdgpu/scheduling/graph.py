@@ -1,0 +1,109 @@
+"""The dependences within one block, which every scheduler works from."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import cache
+from typing import NamedTuple
+
+from rocroller.amdgpu import costs
+from rocroller.amdgpu.isa.rows import Row, Unit
+from rocroller.amdgpu.machine import Instruction
+from rocroller.amdgpu.targets import SIMDS
+from rocroller.amdgpu.virtual import Op, Word
+
+# A step waits for its pipe to be free. Scalar and vector arithmetic only wait for their turn to issue.
+MATRIX, VMEM, LDS, ALU = PIPES = range(4)
+_PIPE_OF = {Unit.MATRIX: MATRIX, Unit.VMEM: VMEM, Unit.LDS: LDS}
+_AFTER_WAIT_STATES = 3 * costs.ISSUE  # the usual hazard: two instructions must stand between
+
+
+class Timing(NamedTuple):
+    pipe: int
+    issue: int
+    busy: int  # until the pipe takes this wave's next instruction, while the other SIMDs use it as much
+    latency: int
+
+
+@cache
+def _timing(row: Row) -> Timing:
+    instruction, pipe = Instruction(row), _PIPE_OF.get(row.unit, ALU)
+    issue, latency = costs.issue_cycles(instruction), costs.latency(instruction)
+    busy = 0 if pipe == ALU else costs.pipe_cycles(instruction) * (1 if pipe == MATRIX else SIMDS)
+    if row.unit is Unit.VALU and any(row.slots[n].takes == "s" for n in row.writes):
+        latency = max(latency, _AFTER_WAIT_STATES)
+    elif "trans" in row.traits:
+        latency += costs.ISSUE
+    return Timing(pipe, issue, busy, latency)
+
+
+class Graph:
+    """A step is an instruction with those glued to it. Steps are numbered in source order, which is always valid.
+
+    `successors[step]` pairs each step that must follow with the cycles that should pass in between."""
+
+    __slots__ = ("bounds", "successors", "timings", "waits_for")
+
+    def __init__(self, ops: list[Op]) -> None:
+        self.bounds = [n for n, op in enumerate(ops) if not op.glued]
+        count = len(self.bounds)
+        self.bounds.append(len(ops))
+        successors: list[list[tuple[int, int]]] = [[] for _ in range(count)]
+        waits_for = [0] * count
+        timings: list[Timing] = []
+        self.successors, self.waits_for, self.timings = successors, waits_for, timings
+        writer: dict[Hashable, int] = {}  # of each word and each memory
+        readers: dict[Hashable, list[int]] = {}  # since that was written
+        rewritten = _rewritten(ops)
+        step = -1
+        for op in ops:
+            timing = _timing(op.row)
+            if op.glued:
+                timings[step] = max(timings[step], timing, key=_latency)._replace(issue=timings[step].issue + timing[1])
+            else:
+                step += 1
+                timings.append(timing)
+            before: dict[int, int] = {}
+            is_product = timing[0] == MATRIX
+            least = _AFTER_WAIT_STATES if is_product or "dpp" in op.modifiers else 0
+            for word in op.reads:
+                if word in writer and (source := writer[word]) not in before:
+                    pipe, _, busy, latency = timings[source]
+                    accumulates = is_product and pipe == MATRIX and word in op.writes
+                    before[source] = busy if accumulates else latency if latency > least else least
+                if word in rewritten:
+                    readers.setdefault(word, []).append(step)
+            for word in op.writes:
+                if word in rewritten:
+                    for source in readers.pop(word, None) or (writer.get(word, step),):
+                        before.setdefault(source, 0)
+                writer[word] = step
+            for memory, writes in op.accesses:
+                earlier = [writer.get(memory, step)]
+                if writes:
+                    earlier += readers.pop(memory, ())
+                    writer[memory] = step
+                else:
+                    readers.setdefault(memory, []).append(step)
+                for source in earlier:  # a barrier waits until they are complete
+                    before.setdefault(source, timings[source].latency if timing[0] == ALU else 0)
+            before.pop(step, None)
+            waits_for[step] += len(before)
+            for source, cycles in before.items():
+                successors[source].append((step, cycles))
+
+
+def _latency(timing: Timing) -> int:
+    return timing.latency
+
+
+def _rewritten(ops: list[Op]) -> set[Word]:
+    """The words that are written after they have been read or written."""
+    seen: set[Word] = set()
+    rewritten: set[Word] = set()
+    for op in ops:
+        seen.update(op.reads)
+        if not seen.isdisjoint(op.writes):
+            rewritten.update(op.writes)
+        seen.update(op.writes)
+    return rewritten

@@ -1,0 +1,153 @@
+"""The schedulers. Each orders the steps of a dependence graph, and none changes what the block computes."""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections.abc import Callable
+from heapq import heappop, heappush
+from random import Random
+
+from rocroller.amdgpu.scheduling.graph import ALU, MATRIX, PIPES, Graph
+
+_NEVER = 1 << 60
+_CHOICES = 64  # the earliest ready steps, among which the simpler schedulers choose
+
+
+class Room:
+    """Keeps a schedule within a register budget.
+
+    The source order is known to leave some registers spare. A step that goes ahead of that order borrows those that
+    its results add, until the order catches up with it. `first` is the earliest step not taken, which borrows none."""
+
+    __slots__ = ("done", "first", "scalar_growth", "scalars", "vector_growth", "vectors")
+
+    def __init__(self, scalar_growth: list[int], vector_growth: list[int], scalars: int, vectors: int) -> None:
+        self.scalar_growth, self.vector_growth = scalar_growth, vector_growth
+        self.scalars, self.vectors = max(scalars, 0), max(vectors, 0)
+        self.done = [False] * (len(vector_growth) + 1)
+        self.first = 0
+
+    def allows(self, step: int) -> bool:
+        return step == self.first or (
+            self.vector_growth[step] <= self.vectors and self.scalar_growth[step] <= self.scalars
+        )
+
+    def take(self, step: int) -> None:
+        done = self.done
+        done[step] = True
+        if step != self.first:
+            self.scalars -= self.scalar_growth[step]
+            self.vectors -= self.vector_growth[step]
+            return
+        step += 1
+        while done[step]:
+            self.scalars += self.scalar_growth[step]
+            self.vectors += self.vector_growth[step]
+            step += 1
+        self.first = step
+
+
+def _deadlines(graph: Graph) -> list[int]:
+    """When each step must issue, if none is to come later than it would in source order with no waiting."""
+    timings, successors = graph.timings, graph.successors
+    deadlines, now = [0] * len(timings), 0
+    for step in reversed(range(len(timings))):
+        now -= timings[step][1]
+        deadline = now
+        for later, cycles in successors[step]:
+            if deadlines[later] - cycles < deadline:
+                deadline = deadlines[later] - cycles
+        deadlines[step] = deadline
+    return deadlines
+
+
+def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
+    """Plays the block cycle by cycle. A matrix instruction issues as soon as it can, and in the cycles between goes
+    whatever else can issue without waiting, the most urgent first."""
+    timings, successors, waits_for, done = graph.timings, graph.successors, graph.waits_for, room.done
+    count, deadlines = len(timings), _deadlines(graph)
+    ready_at, free_at = [0] * count, [0] * len(PIPES)
+    coming = [(0, step) for step in range(count) if not waits_for[step]]
+    ready: list[list[tuple[int, int]]] = [[] for _ in PIPES]
+    order: list[int] = []
+    now = 0
+    while len(order) < count:
+        while coming and coming[0][0] <= now:
+            step = heappop(coming)[1]
+            heappush(ready[timings[step][0]], (deadlines[step], step))
+        best, later = None, _NEVER
+        for pipe, queue in enumerate(ready):
+            while queue and done[queue[0][1]]:
+                heappop(queue)
+            if not queue or (best and best < queue[0]) or not room.allows(queue[0][1]):
+                continue
+            if free_at[pipe] > now:
+                later = min(later, free_at[pipe])
+                continue
+            best = queue[0]
+            if pipe == MATRIX:
+                break
+        step = best[1] if best else room.first
+        pipe, issue, busy, _ = timings[step]
+        if not best and (start := max(ready_at[step], free_at[pipe])) > now:
+            now = min(start, later, coming[0][0] if coming else _NEVER)
+            continue
+        order.append(step)
+        room.take(step)
+        for successor, cycles in successors[step]:
+            if now + cycles > ready_at[successor]:
+                ready_at[successor] = now + cycles
+            waits_for[successor] -= 1
+            if not waits_for[successor]:
+                heappush(coming, (ready_at[successor], successor))
+        free_at[pipe] = now + busy
+        now += issue
+    return order
+
+
+# Given the steps that may go next, in source order, the cycles that each would wait, and the last step's pipe.
+_Choice = Callable[[Graph, list[int], list[int], int, Random], int]
+
+
+def _choosing(choose: _Choice) -> Callable[[Graph, Room, Random], list[int]]:
+    def schedule(graph: Graph, room: Room, random: Random) -> list[int]:
+        timings, waits_for = graph.timings, graph.waits_for
+        ready = [step for step, count in enumerate(waits_for) if not count]
+        ready_at, free_at = [0] * len(timings), [0] * len(PIPES)
+        order, now, pipe = [], 0, ALU
+        while ready:
+            steps = [step for step in ready[:_CHOICES] if room.allows(step)]
+            stalls = [max(ready_at[step], free_at[timings[step].pipe], now) - now for step in steps]
+            chosen = choose(graph, steps, stalls, pipe, random)
+            step, now = steps[chosen], now + stalls[chosen]
+            order.append(step)
+            room.take(step)
+            ready.remove(step)
+            for successor, cycles in graph.successors[step]:
+                ready_at[successor] = max(ready_at[successor], now + cycles)
+                waits_for[successor] -= 1
+                if not waits_for[successor]:
+                    insort(ready, successor)
+            pipe, issue, busy, _ = timings[step]
+            free_at[pipe], now = now + busy, now + issue
+        return order
+
+    return schedule
+
+
+@_choosing
+def round_robin(graph: Graph, steps: list[int], stalls: list[int], pipe: int, random: Random) -> int:
+    """One step for each pipe in turn."""
+    return min(range(len(steps)), key=lambda n: (graph.timings[steps[n]].pipe - pipe - 1) % len(PIPES))
+
+
+@_choosing
+def cooperative(graph: Graph, steps: list[int], stalls: list[int], pipe: int, random: Random) -> int:
+    """Stay with one pipe until it would have to wait, then move to the one that waits least."""
+    return min(range(len(steps)), key=lambda n: (stalls[n], (graph.timings[steps[n]].pipe - pipe) % len(PIPES)))
+
+
+@_choosing
+def at_random(graph: Graph, steps: list[int], stalls: list[int], pipe: int, random: Random) -> int:
+    """A test of the graph: with a dependence missing, some seed gives other results."""
+    return random.randrange(len(steps))

@@ -1,0 +1,105 @@
+"""The state that selection rules share, and the table in which they are entered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from rocroller.amdgpu.machine import MOST_PRELOADED, Argument
+from rocroller.amdgpu.selection.emitter import Emitter
+from rocroller.amdgpu.selection.facts import Facts
+from rocroller.amdgpu.virtual import Value, Word, bind
+from rocroller.ir.errors import CompilerBug
+from rocroller.ir.nodes import Buffer, Node, Region
+from rocroller.ir.ops import Op
+from rocroller.ir.plan import Launch
+
+Rule: TypeAlias = Callable[["Selector", Node], Value]
+RULES: dict[Op, Rule] = {}
+ARGUMENT_RUN = 4  # dwords that one scalar load fetches
+
+
+def rule(*ops: Op) -> Callable[[Rule], Rule]:
+    """Enter a function that emits these operations and gives their value.
+
+    A rule may look through its operands and take theirs instead. What it thereby leaves unused is removed later."""
+
+    def enter(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return enter
+
+
+def lay_out(launch: Launch) -> list[Argument]:
+    """The kernarg segment."""
+    arguments, end = [], 0
+    for argument in launch.arguments:
+        if isinstance(argument, Buffer):
+            size, kind, name = 8, "global_buffer", argument.name
+        else:
+            size, kind, name = argument.dtype.itemsize, "by_value", ""
+        arguments.append(Argument(end + -end % size, size, kind, name))
+        end = arguments[-1].offset + size
+    return arguments
+
+
+class Selector(Emitter):
+    """At entry, a kernel's SGPRs hold the kernarg pointer, the preloaded arguments and the workgroup's id."""
+
+    def __init__(self, kernel: Node, processor: str) -> None:
+        self.launch: Launch = kernel.attrs["launch"]
+        self.arguments = lay_out(self.launch)
+        dwords = sum(self.arguments[-1][:2]) // 4 if self.arguments else 0
+        self.preloaded = min(dwords, MOST_PRELOADED)
+        self.kernarg_bytes = 4 * (dwords + (self.preloaded - dwords) % ARGUMENT_RUN)
+        self.first_sgprs = bind(tuple([Word("s") for _ in range(2 + self.preloaded + 1)]))
+        self.workitem = Word("v")
+        super().__init__(processor, (self.first_sgprs, bind((self.workitem,))))
+        self.facts = Facts(kernel.regions[0], self.launch.workgroup)
+        self.uses = self.facts.uses
+        self.values: dict[Node, Value] = {}
+        self.uniform_conditions: set[Node] = set()  # whose masks are all ones or all zeros
+        self.addresses: dict[Buffer, Value] = {}
+
+    def select(self, region: Region) -> None:
+        values = self.values
+        for node in region.body:
+            self.line = node.line
+            if node.op not in RULES:
+                raise unselectable(node)
+            values[node] = RULES[node.op](self, node)
+
+    def operands(self, node: Node) -> list[Value]:
+        values = self.values
+        return [values[arg] for arg in node.args]
+
+    def is_private(self, node: Node) -> bool:
+        """Whether a vector result was computed in this region for one use, which may then absorb it."""
+        value = self.values[node]
+        return self.uses[node] == 1 and type(value) is Word and value.file == "v" and value.depth == self.depth
+
+    def argument(self, index: int) -> Value:
+        offset, size = self.arguments[index][:2]
+        first = offset // 4
+        if first < self.preloaded:
+            words = self.first_sgprs[2 + first :]
+        else:
+            within = (first - self.preloaded) % ARGUMENT_RUN
+            words = self.once(Selector._load_arguments, first - within)[within:]
+        return words[0] if size == 4 else words[:2]
+
+    def _load_arguments(self, first: int) -> Value:
+        words = self.new("s", ARGUMENT_RUN)
+        self.emit(f"s_load_dwordx{ARGUMENT_RUN}", (words, self.first_sgprs[:2], None), {"offset": 4 * first})
+        return words
+
+    def address(self, buffer: Buffer) -> Value:
+        if buffer not in self.addresses:
+            self.addresses[buffer] = self.argument(self.launch.arguments.index(buffer))
+        return self.addresses[buffer]
+
+
+def unselectable(node: Node) -> Exception:
+    types = ", ".join(str(arg.dtype) for arg in node.args)
+    return CompilerBug.at(f"No instruction computes {node.dtype} by {node.op}({types}).", node.line)
