@@ -1,0 +1,29 @@
+"""GPU kernels written as NumPy code, compiled to AMD machine code or NVIDIA PTX.
+
+`rocroller.public` lists the public names. They are imported on first use, so each layer can be used without the rest."""
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from rocroller import emulator as emulator
+    from rocroller.public import *  # noqa: F403
+
+_SUBPACKAGES = ("amdgpu", "compiler", "emulator", "frontend", "ir", "nvptx", "passes", "public", "runtime")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _SUBPACKAGES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version(__name__)
+    if name == "__all__" or not name.startswith("_"):
+        public = _importlib.import_module(f"{__name__}.public")
+        globals().update({each: getattr(public, each) for each in public.__all__}, __all__=public.__all__)
+    if name not in globals():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted([*__getattr__("__all__"), "emulator"])

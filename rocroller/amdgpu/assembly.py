@@ -31,7 +31,7 @@ def disassemble(code_object: bytes) -> str:
     return "\n".join(lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Without line breaks or other controls, through which a user's text could become code."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
@@ -39,11 +39,11 @@ def _printable(text: str) -> str:
 def _symbol(name: str) -> str:
     if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         return name
-    return '"' + re.sub(r'["\\]', "?", _printable(name)) + '"'
+    return '"' + re.sub(r'["\\]', "?", printable(name)) + '"'
 
 
 def _comment(line: Line) -> str:
-    return "\t; " + _printable(f"{os.path.basename(line.file)}:{line.number}: {line.text}").rstrip(": ")
+    return "\t; " + printable(f"{os.path.basename(line.file)}:{line.number}: {line.text}").rstrip(": ")
 
 
 def _fill(word: bytes, count: int) -> str:
@@ -87,7 +87,7 @@ def _descriptor(module: CodeObject, name: str) -> Iterator[str]:
 
 def _scalar(value: object) -> str:
     if not isinstance(value, str):
-        return _printable(str(value).lower())
+        return printable(str(value).lower())
     if re.fullmatch(r"\.[a-z_]+|(amd|by_|global|hidden_)[\w.-]*", value, re.ASCII) and not value.startswith(".end"):
         return value
     # The tag keeps a name such as `y` or `1` from being read as a truth value or a number.

@@ -137,36 +137,46 @@ class Layout:
 class Arrangement:
     """A tile in shared memory: rows along the first axis of `order`, cut into chunks that a swizzle permutes.
 
-    Chunk c of row r stands at place c ^ (r // period % phases)."""
+    The place of a chunk in row r is xored with r // period % phases, for each of the periods."""
 
     shape: tuple[int, ...]
     order: tuple[int, ...]  # the axes, fastest first
     chunk: int = 1
-    period: int = 1
     phases: int = 1
+    periods: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        swizzle = f" xor({self.chunk}x{self.phases} by {list(self.periods)})" if self.periods else ""
+        return f"{list(self.shape)} order{list(self.order)}{swizzle}"
+
+    @cached_property
+    def _swizzle(self) -> CoordinateGraph:
+        """From a row and an index along it to the offset, in elements."""
+        length, span = self.shape[self.order[0]] if self.shape else 1, self.chunk * self.phases
+        edges: list[Edge] = [Split(("along",), ("item", "place0", "span"), (self.chunk, self.phases, length // span))]
+        for n, period in enumerate(self.periods):
+            edges.append(Split(("row",), (f"repeat{n}", f"phase{n}", f"cycle{n}"), (period, self.phases, 1)))
+            edges.append(Xor((f"place{n}", f"phase{n}"), (f"place{n + 1}",)))
+        edges.append(Merge(("item", f"place{len(self.periods)}", "span", "row"), ("offset",), (1, self.chunk, span, length)))
+        plain = (Merge(("along", "row"), ("offset",), (1, length)),)
+        return CoordinateGraph(tuple(edges) if self.periods else plain, ("offset",))
 
     @cached_property
     def graph(self) -> CoordinateGraph:
         """From the axes to the offset, in elements."""
-        if not self.shape:
-            return CoordinateGraph((Merge((), ("offset",), ()),), ("offset",))
-        along, *across = (axis_names(len(self.shape))[axis] for axis in self.order)
-        length, *sizes = (self.shape[axis] for axis in self.order)
-        edges: list[Edge] = [Merge(tuple(across), ("row",), tuple(prod(sizes[:i]) for i in range(len(sizes))))]
-        if self.phases == 1:
-            edges.append(Merge((along, "row"), ("offset",), (1, length)))
-        else:
-            span = self.chunk * self.phases
-            edges += [
-                Split((along,), ("item", "chunk", "span"), (self.chunk, self.phases, length // span)),
-                Split(("row",), ("repeat", "phase", "cycle"), (self.period, self.phases, 1)),
-                Xor(("chunk", "phase"), ("place",)),
-                Merge(("item", "place", "span", "row"), ("offset",), (1, self.chunk, span, length)),
-            ]
-        return CoordinateGraph(tuple(edges), ("offset",))
+        names = tuple(axis_names(len(self.shape))[axis] for axis in self.order)
+        sizes = [self.shape[axis] for axis in self.order[1:]]
+        along = Merge(names[:1], ("along",), (1,) * len(names[:1]))
+        row = Merge(names[1:], ("row",), tuple(prod(sizes[:i]) for i in range(len(sizes))))
+        return CoordinateGraph((along, row), ("along", "row")).then(self._swizzle)
 
     def offset(self, index: Sequence[Any]) -> Any:
         return self.graph(dict(zip(axis_names(len(self.shape)), index, strict=True)))[0]
+
+    def swizzled(self, offset: Any) -> Any:
+        """Where the swizzle moves the element that would otherwise be at this offset."""
+        row, along = divmod(offset, self.shape[self.order[0]])
+        return self._swizzle({"along": along, "row": row})[0]
 
     @property
     def size(self) -> int:

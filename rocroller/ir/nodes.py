@@ -115,6 +115,17 @@ class Region:
             for region in node.regions:
                 yield from region.walk()
 
+    def outer_values(self) -> list[Node]:
+        """Those that it uses and does not define."""
+        defined, used = set(self.params), list(self.yields)
+        for node in self.walk():
+            defined.update((node, *node.results))
+            used += node.args
+            for region in node.regions:
+                defined.update(region.params)
+                used += region.yields
+        return [value for value in dict.fromkeys(used) if value not in defined]
+
 
 class Role(enum.Enum):
     ARGUMENT = "argument"  # the caller's array

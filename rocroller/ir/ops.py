@@ -183,9 +183,11 @@ LOOP = _declare("loop", Effect.NESTED, "variable stop step")  # (*initial): para
 WHILE = _declare("while", Effect.NESTED)  # (enter, *initial): the body yields (again, *carried)
 BRANCH = _declare("branch", Effect.NESTED)  # (condition): two regions, whose yields are the results
 
-# Tiles in shared memory, and the barriers between those who write and those who read.
+# Tiles in shared memory, and the barriers between those who write and those who read. Once layouts are chosen, a VIEW
+# stays within a wave's registers, a DOT has a `scheme`, and any node that uses shared memory has `shared_bytes`, and
+# later an `address`.
 
-TO_SHARED = _declare("to_shared", Effect.READS, "arrangement address")  # (tile): a copy in shared memory
+TO_SHARED = _declare("to_shared", Effect.READS, "arrangement shared_bytes")  # (tile): a copy in shared memory
 FROM_SHARED = _declare("from_shared", Effect.READS, "index when")  # (copy): like VIEW, into registers
 FILL_PADDING = _declare("fill_padding", attributes="axis")  # (tile): with zeros past its end along the axis
 BARRIER = _declare("barrier", Effect.WRITES, "orders_global")  # shared accesses are ordered; global ones on request

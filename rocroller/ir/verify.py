@@ -121,7 +121,7 @@ class _Verifier:
     def node(self, node: Node, defined: set[Node], variables: set[str]) -> None:
         self.require(node not in defined, node, "is defined twice")
         self.require(defined.issuperset(node.args), node, "uses a value that is not defined there")
-        self.require(node.attrs.keys() == set(node.op.attributes), node, f"needs the attributes {node.op.attributes}")
+        self.require(node.attrs.keys() >= set(node.op.attributes), node, f"needs the attributes {node.op.attributes}")
         self.require("buffer" not in node.attrs or node.attrs["buffer"].name in self.buffers, node, "has no buffer")
         if rule := _elementwise if node.op.arity else _RULES.get(node.op):
             self.require(rule(node), node, "has the wrong types or shapes")

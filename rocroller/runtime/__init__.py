@@ -1,0 +1,1 @@
+"""Arrays, devices and launches: all that happens around compiled code."""

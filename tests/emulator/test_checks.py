@@ -27,7 +27,7 @@ def check_both(body, cause, **launch):
         (f"global_load_dword v2, v1, s[4:5]; «s_waitcnt vmcnt(0)»; {STORE}", r"reads v2 .* vmcnt\(0\)"),
         ("global_load_dword v2, v1, s[4:5]; «s_waitcnt vmcnt(0)»; v_mov_b32 v2, 0", "overwrites v2"),
         (
-            f"global_load_dword v2, v1, s[4:5]; s_nop 0; «global_store_dword v1, v0, s[6:7]»; s_waitcnt vmcnt(1); {STORE}",
+            f"global_load_dword v2, v1, s[4:5]; «global_load_dword v3, v1, s[4:5]»; s_waitcnt vmcnt(1); {STORE}",
             "v2",
         ),
         (
@@ -83,6 +83,7 @@ def test_waves_may_share_a_dword_of_lds_and_may_read_back_a_value_that_they_all_
 
 
 OWN_ROW = "v_lshl_add_u32 v1, s2, 8, v1"
+READ_OTHER_ROW = "v_xor_b32 v3, 256, v1; «v_mov_b32 v3, v1»; global_load_dword v4, v3, s[6:7]"
 
 
 @pytest.mark.parametrize("waves_per_batch", [1, 256])
@@ -92,11 +93,11 @@ OWN_ROW = "v_lshl_add_u32 v1, s2, 8, v1"
         (f"v_mov_b32 v2, s2; «{OWN_ROW}»; {STORE}", "wrote it"),
         (f"«{OWN_ROW}»; global_load_dword v2, v1, s[6:7]; s_waitcnt vmcnt(0); v_add_u32 v2, 1, v2; {STORE}", "it by"),
         (
-            f"{OWN_ROW}; v_xor_b32 v3, 256, v1; «v_mov_b32 v3, v1»; global_load_dword v4, v3, s[6:7]; v_not_b32 v2, v0; {STORE}",
+            f"{OWN_ROW}; {READ_OTHER_ROW}; v_not_b32 v2, v0; {STORE}",
             "it by",
         ),
         (
-            f"{OWN_ROW}; v_not_b32 v2, v0; {STORE}; v_xor_b32 v3, 256, v1; «v_mov_b32 v3, v1»; global_load_dword v4, v3, s[6:7]",
+            f"{OWN_ROW}; v_not_b32 v2, v0; {STORE}; {READ_OTHER_ROW}",
             "it by",
         ),
     ],
@@ -181,7 +182,8 @@ def test_an_access_out_of_bounds_is_found(body, cause):
 
 def test_a_buffer_reads_zeros_past_its_end_dword_by_dword():
     out = run(
-        f"{DESCRIPTOR}; buffer_load_dwordx2 v[4:5], v1, s[8:11], 0 offen offset:8; {WAIT}; v_add_u32 v2, v4, v5; {STORE}"
+        f"{DESCRIPTOR}; buffer_load_dwordx2 v[4:5], v1, s[8:11], 0 offen offset:8; {WAIT};"
+        f"v_add_u32 v2, v4, v5; {STORE}"
     )
     padded = np.r_[np.arange(64), 0, 0, 0]
     assert list(out) == list(padded[2:-1] + padded[3:])

@@ -144,7 +144,8 @@ def test_a_damaged_file_never_escapes_as_an_internal_error():
 
 
 def test_a_trace_gives_each_waves_instructions_and_addresses_without_allocating_the_arrays():
-    body = f"{LOAD}; v_readfirstlane_b32 s8, v0; s_cmp_eq_u32 s8, 0; s_cbranch_scc1 end; ds_write_b32 v1, v2; end:; {STORE}"
+    body = f"{LOAD}; v_readfirstlane_b32 s8, v0; s_cmp_eq_u32 s8, 0; s_cbranch_scc1 end;"
+    body += f"ds_write_b32 v1, v2; end:; {STORE}"
     out = np.ones(128, np.int32)
     first, second = Launch(build(body), "k", 1000, 128, [emulator.Blank(1 << 40), out], 0, True).trace((7, 0, 0))
     (write,) = [step for step in second if step.instruction.row.name == "ds_write_b32"]

@@ -76,6 +76,7 @@ class ComputeUnit:
         self.simds = [_Simd(self.ports[n % len(self.ports)]) for n in range(SIMDS)]
         self.waves: list[Wave] = []
         self.cycles = self.l1_busy = 0
+        self.full_until = 0  # when a workgroup first ends with none to take its place
         self._sector_cycles = sector_cycles
         self._l1_queue = deque([0] * MEMORY_QUEUE, MEMORY_QUEUE)
         self._far_free = 0.0
@@ -135,6 +136,8 @@ class ComputeUnit:
                 self.simds[member.simd].waves -= 1
             if self._waiting:
                 self._dispatch(max(ends))
+            elif not self.full_until:
+                self.full_until = max(ends)
 
     @staticmethod
     def _valu(wave: Wave, simd: _Simd, operation: Operation, now: int) -> int:

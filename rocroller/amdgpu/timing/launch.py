@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from rocroller.amdgpu.timing.compute_unit import CAUSES, ComputeUnit, Wave
 from rocroller.amdgpu.timing.lds import BankMap
 from rocroller.amdgpu.timing.work import MATRIX, Work
 
-_OPERATIONS_SIMULATED = 100_000  # at most, unless the workgroups that are resident together already have more
+_OPERATIONS_SIMULATED = 100_000  # or as many as one round of resident workgroups has
 _SATURATED = 0.6  # a unit busier than this is named as the bound; below it, latency is
 Integers = NDArray[np.int64]
 
@@ -86,7 +88,7 @@ class KernelProfile:
         if self.utilization[busiest] >= _SATURATED:
             return busiest
         worst = max(self.stalls, key=self.stalls.__getitem__)
-        return f"latency ({worst})" if self.stalls[worst] > 1 - sum(self.stalls.values()) else "instruction issue"
+        return f"latency ({worst})" if sum(self.stalls.values()) > 0.5 else "instruction issue"
 
 
 def _traffic(works: Sequence[Work], workgroups: int, arrays: Sequence[tuple[int, int]]) -> Traffic:
@@ -173,6 +175,16 @@ def _by_instruction(kernel: Kernel, timelines: Sequence[Timeline]) -> tuple[list
     return profiles, shares
 
 
+def _simulate(processor: str, works: Sequence[Work], share: int, resident: int, sector_cycles: float) -> ComputeUnit:
+    """The samples in turn, longest first, for as many rounds as are affordable; the last is as full as the real last."""
+    distinct = sorted(works, key=lambda work: -work.length)
+    if len({(work.length, work.sectors) for work in works}) == 1:
+        del distinct[1:]
+    wanted = max(_OPERATIONS_SIMULATED // distinct[0].length, len(distinct), resident)
+    count = min(share, wanted + (share - wanted) % resident)
+    return ComputeUnit(processor, list(islice(cycle(distinct), count)), resident, sector_cycles)
+
+
 def model_launch(
     kernel: Kernel,
     processor: str,
@@ -185,8 +197,8 @@ def model_launch(
 ) -> KernelProfile:
     """`works` are samples of the launch's workgroups, and `arrays` the extents of the memory that they may touch.
 
-    The compute unit with the most workgroups decides. It takes the samples in turn, longest first. A long launch is
-    simulated for some rounds of resident workgroups, and those are repeated."""
+    The compute unit with the most workgroups decides. A long launch is simulated in part, and the rest goes at the pace
+    that the unit kept while it was full."""
     chip, units = CHIPS[processor], TARGETS[processor].compute_units
     share = -(-workgroups // units)
     traffic = _traffic(works, workgroups, arrays)
@@ -195,29 +207,23 @@ def model_launch(
     memory_cycles = traffic.memory / chip.memory_bandwidth * workgroups / share
     sector_cycles = max(l2_cycles, memory_cycles) * costs.SECTOR / max(traffic.l1, 1)
 
-    longest_first = sorted(works, key=lambda work: -work.length)
-
-    def simulate(count: int) -> ComputeUnit:
-        return ComputeUnit(processor, list(islice(cycle(longest_first), count)), fit.workgroups, sector_cycles)
-
-    mean_length = sum(work.length for work in works) // len(works)
-    rounds = max(_OPERATIONS_SIMULATED // (mean_length * fit.workgroups), -(-len(works) // fit.workgroups))
-    batch = min(share, rounds * fit.workgroups)
-    unit = simulate(batch)
-    cycles = unit.cycles * (share // batch) + (simulate(share % batch).cycles if share % batch else 0)
-
+    unit = _simulate(processor, works, share, fit.workgroups, sector_cycles)
     timelines = [_timeline(wave, len(works[0].waves)) for wave in unit.waves]
+    simulated = sum(len(line.starts) for line in timelines)
+    is_complete = len(timelines) == share * len(works[0].waves)
+    scale = 1 if is_complete else max(share * fmean(work.length for work in works) / simulated, 1)
+    busy = {
+        "matrix units": scale * max(simd.matrix_busy for simd in unit.simds),
+        "vector units": scale * max(simd.vector_busy for simd in unit.simds),
+        "LDS": scale * max(unit.banks.busy, *(port.busy for port in unit.ports)),
+        "L1 cache": scale * unit.l1_busy,
+        "L2 bandwidth": l2_cycles * share / workgroups,
+        "memory bandwidth": traffic.memory / chip.memory_bandwidth,
+    }
+    pace = unit.full_until / sum(int(np.searchsorted(line.starts, unit.full_until)) for line in timelines)
+    cycles = math.ceil(max(unit.cycles + (scale - 1) * simulated * pace, *busy.values()))
     hot_loop = _hot_loop(kernel, timelines)
     instructions, stalls = _by_instruction(kernel, timelines)
-    busy = {
-        "matrix units": max(simd.matrix_busy for simd in unit.simds),
-        "vector units": max(simd.vector_busy for simd in unit.simds),
-        "LDS": max(unit.banks.busy, *(port.busy for port in unit.ports)),
-        "L1 cache": unit.l1_busy,
-    }
-    utilization = {name: cycles_busy * share / batch / cycles for name, cycles_busy in busy.items()}
-    utilization["L2 bandwidth"] = l2_cycles * share / workgroups / cycles
-    utilization["memory bandwidth"] = traffic.memory / chip.memory_bandwidth / cycles
     bank_maps = [item for work in works for item in work.worst_bank_maps.items()]
     return KernelProfile(
         kernel=kernel,
@@ -229,9 +235,9 @@ def model_launch(
         cycles=cycles,
         matrix_utilization=_matrix_utilization(timelines, hot_loop),
         hot_loop=hot_loop,
-        bank_conflicts=round(sum(int(line.conflicts.sum()) for line in timelines) * share / batch),
+        bank_conflicts=round(sum(int(line.conflicts.sum()) for line in timelines) * scale),
         stalls=stalls,
-        utilization=utilization,
+        utilization={name: time / cycles for name, time in busy.items()},
         traffic=traffic,
         instructions=instructions,
         timelines=timelines,

@@ -1,0 +1,254 @@
+"""A call's arguments, sorted into arrays, numbers and constants."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import operator
+import re
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from math import inf
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from rocroller.compiler import trees
+from rocroller.frontend import NumberArgument
+from rocroller.ir import dtypes
+from rocroller.ir.errors import describe
+from rocroller.ir.expr import Var
+from rocroller.ir.nodes import Buffer
+from rocroller.runtime.call import Values, values_of
+from rocroller.runtime.frameworks import NUMPY, Operand, framework_of, operand_of
+from rocroller.runtime.views import View, contiguous_strides, unsupported_dtype
+
+Grid: TypeAlias = tuple[int, ...]
+
+NUMBER_TYPES = frozenset({bool, int, float, np.longlong, np.ulonglong, *(dtype.type for dtype in dtypes.SUPPORTED)})
+_PLAIN = (type(None), type(...), str, bytes, type, np.dtype, np.ufunc, enum.Enum)  # equal only to their like
+_LIKE_OUR_NAMES = re.compile(r"\d|(.*\d|status|log)$")
+_SPEC_SPACING = 1 << 60  # beyond any real address or array
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: tuple[int, ...]
+    dtype: dtypes.DType
+
+
+def spec(shape: int | Iterable[int], dtype: Any) -> Spec:
+    """Stands for an array when compiling: one that is C-contiguous, aligned, and overlaps no other."""
+    sizes = _whole_numbers(shape, "A shape")
+    try:
+        element = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+    except TypeError:
+        raise unsupported_dtype("The spec", dtype) from None
+    if element not in dtypes.SUPPORTED:
+        raise unsupported_dtype("The spec", element)
+    return Spec(sizes, element)
+
+
+def _whole_numbers(sizes: Any, what: str) -> tuple[int, ...]:
+    try:
+        numbers = tuple(map(operator.index, sizes if isinstance(sizes, (tuple, list)) else [sizes]))
+    except TypeError:
+        raise TypeError(describe(f"{what} is an int or a tuple of ints, not {sizes!r}.")) from None
+    if min(numbers, default=0) < 0:
+        raise ValueError(describe(f"{what} cannot be negative, as {sizes!r} is."))
+    return numbers
+
+
+def grid_of(grid: Any) -> Grid:
+    if type(grid) is int and grid >= 0:
+        return (grid,)
+    sizes = _whole_numbers(grid, "A grid")
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(describe(f"A grid has one to three dimensions, not {len(sizes)}."))
+    return sizes
+
+
+class _Identity:
+    """Compares an object by identity, and keeps it alive so that the identity stays its own."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def _value_key(value: Any) -> Hashable | None:
+    """For an immutable value, a key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if isinstance(value, _PLAIN):
+        return type(value), value
+    if type(value) in NUMBER_TYPES:
+        return type(value), value.tobytes() if isinstance(value, np.generic) else repr(value)
+    if type(value) in (slice, range):
+        return _values_key(type(value), (value.start, value.stop, value.step))
+    return _values_key(tuple, value) if type(value) is tuple else None
+
+
+def _values_key(tag: Hashable, values: Iterable[Any]) -> Hashable | None:
+    keys = [_value_key(value) for value in values]
+    return None if None in keys else (tag, *keys)
+
+
+def constant_key(value: Any) -> Hashable:
+    """Equal for constants that trace alike. A lambda that is made anew at each call is one constant, where it can be."""
+    if type(value) is MethodType:
+        return constant_key(value.__func__), _Identity(value.__self__)
+    if type(value) is FunctionType and not value.__dict__ and not value.__kwdefaults__:
+        try:
+            held = [value.__defaults__, *[cell.cell_contents for cell in value.__closure__ or ()]]
+        except ValueError:  # an empty cell
+            return _Identity(value)
+        return _values_key((_Identity(value.__code__), id(value.__globals__)), held) or _Identity(value)
+    return _value_key(value) or _Identity(value)
+
+
+class Parameters:
+    """A function's parameters, which name its arguments and let keywords stand for positions."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            self._signature = inspect.signature(function, follow_wrapped=False)
+        except ValueError:
+            self._signature = inspect.Signature()
+        positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        self._names = [name for name, each in self._signature.parameters.items() if each.kind in positional]
+
+    def name(self, position: int) -> str:
+        return self._names[position] if position < len(self._names) else f"args[{position - len(self._names)}]"
+
+    def normalised(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not kwargs:
+            return args, kwargs
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError:  # calling the function will say why
+            return args, kwargs
+        return bound.args, bound.kwargs
+
+
+class Part(NamedTuple):
+    """A node of the arguments' tree. A trace serves only calls whose parts are all equal to its own."""
+
+    label: str
+    kind: Hashable  # a container's type and keys, an array's dtype and rank, or a number's type
+    constant: Hashable = None
+
+
+class Arguments:
+    """`leaves` holds the arrays, as Operands, and the numbers, in the order of the tree, with the grid's sizes last."""
+
+    def __init__(
+        self, parameters: Parameters, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None
+    ) -> None:
+        self.args, self.kwargs = parameters.normalised(args, kwargs)
+        self.parameters, self.grid = parameters, grid
+        self.as_passed = args if grid is None else (grid, *args), kwargs
+        self.leaves: list[Any] = []
+        self._labels: list[str] = []  # of the leaves
+        self._parts: list[Part] = []
+        for position, value in enumerate(self.args):
+            self._visit(value, parameters.name(position))
+        for name, value in self.kwargs.items():
+            self._visit(value, name)
+        if grid is not None:
+            self._visit(grid, "the grid")
+        self.signature = tuple(self._parts)
+
+    def _visit(self, value: Any, label: str) -> None:
+        if type(value) in NUMBER_TYPES:
+            self._leaf(Part(label, type(value)), value)
+        elif (branches := trees.branches_of(value)) is not None:
+            keys = tuple(map(constant_key, value)) if isinstance(value, dict) else len(value)
+            self._parts.append(Part(label, (type(value), keys)))
+            for key, child in branches:
+                self._visit(child, f"{label}[{key!r}]")
+        elif operand := self._operand(value, label):
+            self._leaf(Part(label, (operand.view.dtype, len(operand.view.shape))), operand)
+        elif isinstance(value, (complex, np.generic)) and not isinstance(value, _PLAIN):
+            raise unsupported_dtype(f"Argument {label}", np.asarray(value).dtype)
+        else:
+            self._parts.append(Part(label, type(value), constant_key(value)))
+
+    def _leaf(self, part: Part, leaf: Any) -> None:
+        self._parts.append(part)
+        self._labels.append(part.label)
+        self.leaves.append(leaf)
+
+    def _operand(self, value: Any, label: str) -> Operand | None:
+        if not isinstance(value, Spec):
+            return operand_of(value, f"Argument {label}")
+        address = _SPEC_SPACING * (len(self.leaves) + 1)
+        view = View(address, value.shape, contiguous_strides(value.shape), value.dtype)
+        return Operand(f"Argument {label}", value, NUMPY, view)
+
+    def refuse_specs(self) -> None:
+        for leaf in self.leaves:
+            if isinstance(leaf, Operand) and isinstance(leaf.array, Spec):
+                raise TypeError(describe(f"{leaf.label} is an rr.spec, which has no elements.", fix="pass an array"))
+
+    def symbols(self, names: Names) -> list[Buffer | Var]:
+        """What stands for each leaf in a program."""
+        symbols: list[Buffer | Var] = []
+        first_of_grid = len(self.leaves) - len(self.grid or ())
+        for place, (leaf, label) in enumerate(zip(self.leaves, self._labels, strict=True)):
+            if isinstance(leaf, Operand):
+                symbols.append(names.buffer(leaf, label))
+            elif place >= first_of_grid:
+                symbols.append(Var(f"grid_axis{place - first_of_grid}", 0))
+            else:
+                symbols.append(Var(f"{names.fresh(label)}_value", *((0, 1) if type(leaf) is bool else (-inf, inf))))
+        return symbols
+
+    def symbolic(self, symbols: Iterable[Buffer | Var]) -> tuple[tuple[Any, ...], dict[str, Any], tuple[Any, ...]]:
+        """The arguments, keywords and grid, with the symbols in place of the leaves."""
+        remaining = iter(symbols)
+
+        def stand_in(value: Any) -> Any:
+            if type(value) in NUMBER_TYPES:
+                return NumberArgument(next(remaining), type(value))  # type: ignore[arg-type]
+            return next(remaining) if isinstance(value, Spec) or framework_of(value) else value
+
+        args, kwargs = trees.map_leaves(stand_in, (self.args, self.kwargs))
+        return args, kwargs, tuple(remaining)
+
+
+def bind(symbols: Iterable[Buffer | Var], leaves: Iterable[Any]) -> tuple[dict[Buffer, Operand], Values]:
+    operands: dict[Buffer, Operand] = {}
+    values: Values = {}
+    for symbol, leaf in zip(symbols, leaves, strict=True):
+        if isinstance(symbol, Buffer):
+            operands[symbol] = leaf
+            values.update(values_of(symbol, leaf.view))
+        else:
+            values[symbol.key] = leaf
+    return operands, values
+
+
+class Names:
+    """Identifiers that read like the user's own names, and clash with no other in the program."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def fresh(self, label: str) -> str:
+        name = re.sub(r"[^0-9A-Za-z]+", "_", label).strip("_")
+        if not name or _LIKE_OUR_NAMES.match(name):
+            name = f"arg_{name}_"
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def buffer(self, operand: Operand, label: str) -> Buffer:
+        return Buffer.argument(self.fresh(label), operand.view.dtype, len(operand.view.shape), label)

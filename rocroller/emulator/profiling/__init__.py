@@ -1,0 +1,1 @@
+"""Explains a kernel's speed: the emulator traces a few workgroups, and the cycle model times them."""

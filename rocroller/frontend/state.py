@@ -1,0 +1,195 @@
+"""The state of one run of a user's function: where in its loops and branches it is, and what it has declared."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from math import inf
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rocroller.ir.builder import Builder
+from rocroller.ir.config import Config
+from rocroller.ir.dtypes import DType
+from rocroller.ir.errors import Error, Line, TraceError, user_line
+from rocroller.ir.expr import Expr, Index, Var
+from rocroller.ir.facts import Facts
+from rocroller.ir.nodes import Buffer, Node, Region, Role, Shape
+
+if TYPE_CHECKING:
+    from rocroller.frontend.spans import Span
+    from rocroller.frontend.tensor import Cell, Tensor
+
+_running: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def refusal(cause: str, fix: str | None = None, at: Line | None = None) -> Error:
+    return TraceError.at(cause, at, fix)
+
+
+class PartialSums(NamedTuple):
+    """What each tile adds to a tensor, kept apart along leading axes so that the order of summing is fixed."""
+
+    target: Tensor
+    partials: Tensor
+    needs_zeros: bool
+
+
+@dataclass(slots=True)
+class Grid:
+    """A parallel loop, as the statements inside it see it."""
+
+    stops: Shape
+    steps: Shape
+    variables: tuple[Var, ...] = ()
+    sums: dict[Any, PartialSums] = field(default_factory=dict)
+
+
+class Scope:
+    """The function itself, or one body of a loop or branch. What is made in a scope ends with it."""
+
+    __slots__ = ("bound", "changed", "conditional", "grid", "kind", "line", "open", "outer", "region", "tiled", "trace")
+
+    def __init__(self, trace: Trace, outer: Scope | None, kind: str) -> None:
+        self.trace, self.outer, self.kind, self.line = trace, outer, kind, trace.line
+        self.region = Region()
+        self.open = True
+        self.grid: Grid | None = outer.grid if outer else None
+        self.tiled: bool = outer.tiled if outer else False  # whether values here are tiles
+        self.conditional: bool = outer.conditional if outer else False  # whether it may run for some tiles only
+        self.changed: dict[Cell, tuple[Node | None, Any]] = {}  # outer tiles assigned here, with what they held
+        self.bound: dict[Node, Var] = {}
+
+
+class Trace(Builder, abc.ABC):
+    """Subclasses say what a loop or a branch does: record its body, or run it."""
+
+    def __init__(self, facts: Facts, config: Config) -> None:
+        super().__init__(line=user_line())
+        self.facts, self.config = facts, config
+        self.root = self.scope = Scope(self, None, "kernel")
+        self.region = self.root.region
+        self.launch: Grid | None = None  # of an explicit launch
+        self.variable_count = self.temporary_count = 0
+        self.revisions = 0  # counts the times that an index taken as fixed was assigned in a later loop
+        self.limits: dict[Var, tuple[int, Index]] = {}  # each loop variable's place in time, and its greatest value
+        self.sources: dict[Var, Node] = {}  # of the variables that BIND makes
+        self.tile_sizes: set[Var] = set()
+        self.spans: dict[Index, Span] = {}  # by size
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = _running.set(self)
+        try:
+            yield
+        finally:
+            self.root.open = False
+            _running.reset(token)
+
+    def variable(self, lo: float = -inf, hi: float = inf, prefix: str = "i") -> Var:
+        self.variable_count += 1
+        return Var(f"{prefix}{self.variable_count}", lo, hi)
+
+    def loop_variable(self, stop: Index, step: Index) -> Var:
+        last = stop - 1
+        if isinstance(last, int) and isinstance(step, int):
+            last -= last % step
+        variable = self.variable(0, max(last.hi if isinstance(last, Expr) else last, 0))
+        self.limits[variable] = self.variable_count, last
+        return variable
+
+    def tile_size(self) -> Var:
+        """A size that is the compiler's to choose."""
+        variable = self.variable(1, prefix="tile")
+        self.tile_sizes.add(variable)
+        return variable
+
+    def temporary_name(self) -> str:
+        self.temporary_count += 1
+        return f"t{self.temporary_count}"
+
+    def allocate(self, name: str, dtype: DType, shape: Shape) -> Buffer:
+        return Buffer.allocated(name, Role.TEMPORARY, dtype, shape)
+
+    def open_scope(self, kind: str, conditional: bool = False) -> Scope:
+        scope = self.scope = Scope(self, self.scope, kind)
+        scope.conditional |= conditional
+        self.region = scope.region
+        return scope
+
+    def open_grid(self, grid: Grid) -> Scope:
+        grid.variables = tuple(map(self.loop_variable, grid.stops, grid.steps))
+        scope = self.open_scope("grid")
+        scope.grid, scope.tiled, scope.conditional = grid, True, False
+        return scope
+
+    def close_scope(self, scope: Scope) -> None:
+        self.require_finished(scope)
+        assert scope.outer is not None
+        scope.open = False
+        self.scope, self.region, self.line = scope.outer, scope.outer.region, scope.line
+
+    def require_finished(self, scope: Scope) -> None:
+        """Refuse to leave a scope while a loop inside it is still open."""
+        if self.scope is not scope:
+            raise refusal(
+                "This traced loop was left early, by `break`, `return` or a caught exception.",
+                "put the condition in `rr.while_`, or guard the rest of the body with `@rr.when`",
+                self.scope.line,
+            )
+
+    @contextmanager
+    def combining(self) -> Iterator[Region]:
+        """The scope of a function that combines scalars."""
+        scope = self.open_scope("combining function")
+        scope.tiled = True
+        yield scope.region
+        self.close_scope(scope)
+
+    @abc.abstractmethod
+    def trips_of_grid(self, grid: Grid) -> Iterator[tuple[Var, ...]]:
+        """Yields each time that the body is to be called."""
+
+    @abc.abstractmethod
+    def trips_of_loop(self, stop: Index, step: Index) -> Iterator[Var]: ...
+
+    @abc.abstractmethod
+    def trips_of_while(self, test: Callable[[], Node], tests_first: bool) -> Iterator[None]: ...
+
+    @abc.abstractmethod
+    def branch(self, condition: Node, arms: Sequence[Callable[[], Any]]) -> Any:
+        """What the first of two functions returns where the condition holds, else what the second does."""
+
+    @abc.abstractmethod
+    def report(self, error: str, message: str, shape: Shape, when: Index, mask: Node | None = None) -> None:
+        """Have the call raise an error if the condition and the mask hold at any element."""
+
+    @abc.abstractmethod
+    def print(self, pieces: tuple[str, ...], values: Sequence[Node]) -> None: ...
+
+    @abc.abstractmethod
+    def captured(self, value: Any) -> Tensor | None:
+        """The tensor for an array that is not among the arguments; None for anything else."""
+
+    def peek(self, x: Tensor) -> Any:
+        """The tensor's elements, where they are known while the function runs; else None."""
+
+
+def is_tracing() -> bool:
+    return _running.get() is not None
+
+
+def current() -> Trace:
+    trace = _running.get()
+    if trace is None:
+        raise refusal("This works only inside a kernel.", "call it from a function that has `@rr.kernel`")
+    return trace
+
+
+def enter() -> Trace:
+    """The running trace, with its line brought up to the user's. Each public function starts with this."""
+    trace = current()
+    trace.line = user_line()
+    return trace

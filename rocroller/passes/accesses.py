@@ -1,0 +1,159 @@
+"""What is known of a kernel's indices: their alignment, their magnitude, and so how wide an access can be."""
+
+from __future__ import annotations
+
+from math import gcd, inf
+
+from rocroller.ir import expr, ops
+from rocroller.ir.expr import Call, Expr, Index, Var
+from rocroller.ir.facts import Facts
+from rocroller.ir.nodes import Buffer, Node
+
+VECTOR_BYTES = 16
+_SMALL = 2**30  # two such numbers add up within int32
+_SMALL_BUFFER_BYTES = 2**31 - 2**16  # leaves room for immediates below the offset that masks a lane
+
+
+def contiguous_axis(offset: Index, sizes: tuple[Index, ...]) -> int | None:
+    """The axis, longer than one element, along which an access is adjacent in memory."""
+    for axis in reversed(range(len(sizes))):
+        if expr.highest(sizes[axis]) > 1 and expr.slope(offset, expr.position(axis)) in (1, -1):
+            return axis
+    return None
+
+
+class Indices:
+    """Answers for the expressions within one grid."""
+
+    def __init__(self, grid: Node, facts: Facts) -> None:
+        self.facts = facts
+        self.ranges: dict[Expr, tuple[Index, Index]] = {}  # of each loop's variable: its stop and its step
+        self.bound: dict[Expr, Node] = {}
+        for node in (grid, *grid.regions[0].walk()):
+            if node.op is ops.GRID:
+                bounds = zip(node.attrs["stops"], node.attrs["steps"], strict=True)
+                self.ranges.update(zip(node.attrs["variables"], bounds, strict=True))
+            elif node.op is ops.LOOP:
+                self.ranges[node.attrs["variable"]] = node.attrs["stop"], node.attrs["step"]
+            elif node.op is ops.BIND:
+                self.bound[node.attrs["variable"]] = node.args[0]
+        self._magnitudes: dict[Expr, Index | None] = {}
+        self._small: dict[Index | Buffer, bool] = {}
+
+    # Alignment
+
+    def is_multiple(self, x: Index, factor: int) -> bool:
+        return all(self._term_is_multiple(m, factor // gcd(factor, c)) for m, c in expr.terms_of(x).items())
+
+    def _term_is_multiple(self, atoms: tuple[Expr, ...], factor: int) -> bool:
+        host = [atom for atom in atoms if self.facts.is_host(atom)]
+        if factor == 1 or any(self._atom_is_multiple(atom, factor) for atom in atoms if atom not in host):
+            return True
+        product = expr.product(host)
+        return self.facts.holds(expr.zero(product % factor), f"{product} is a multiple of {factor}")
+
+    def _atom_is_multiple(self, atom: Expr, factor: int) -> bool:
+        if atom in self.ranges:
+            return self.is_multiple(self.ranges[atom][1], factor)
+        if atom in self.bound:
+            return self._value_is_multiple(self.bound[atom], factor)
+        if type(atom) is Call and atom.function in ("min", "max", "select"):
+            return all(self.is_multiple(arg, factor) for arg in atom.args[-2:])
+        return False
+
+    def _value_is_multiple(self, node: Node, factor: int, depth: int = 8) -> bool:
+        if node.op is ops.CONSTANT or node.op is ops.NUMBER:
+            return self.is_multiple(node.attrs["value"], factor)
+        combine = {ops.MULTIPLY: any, ops.ADD: all, ops.SUBTRACT: all, ops.VIEW: all}.get(node.op)
+        return bool(depth and combine and combine(self._value_is_multiple(x, factor, depth - 1) for x in node.args))
+
+    def can_vectorise(self, access: Node, axis: int, width: int) -> bool:
+        """Whether each `width` elements along an axis are adjacent, aligned, and masked all alike."""
+        along, buffer = expr.position(axis), access.attrs["buffer"]
+        if access.op is ops.ATOMIC or expr.slope(access.attrs["offset"], along) != 1:
+            return False
+        dynamic = access.args[access.value_count :]
+        if dynamic and not (
+            all(_is_constant_along(x, axis) for x in dynamic) and self._value_is_multiple(dynamic[0], width)
+        ):
+            return False
+        address = 0 if buffer.address is None else buffer.address
+        aligned = f"{buffer.label} is aligned to {width * buffer.dtype.itemsize} bytes"
+        return (
+            all(self._is_even_mask(part, along, width) for part in expr.conjuncts(access.attrs["when"]))
+            and self.is_multiple(access.shape[axis], width)
+            and self.is_multiple(access.attrs["offset"] - along, width)
+            and self.facts.holds(expr.zero(address % (width * buffer.dtype.itemsize)), aligned)
+        )
+
+    def _is_even_mask(self, condition: Index, along: Var, width: int) -> bool:
+        if not isinstance(condition, Expr) or along not in condition.free:
+            return True
+        if type(condition) is not Call or condition.function != "negative":
+            return False
+        x = condition.args[0]
+        slope = expr.slope(x, along)
+        return slope in (1, -1) and self.is_multiple(x - along if slope == 1 else x + along + 1, width)
+
+    def widest(self, access: Node, axis: int, run: int = VECTOR_BYTES) -> int:
+        """Elements per instruction, where a lane holds `run` adjacent ones.
+
+        It is the most or else one, with nothing between, so that sizes fall into few classes."""
+        width = gcd(run, VECTOR_BYTES // access.attrs["buffer"].dtype.itemsize)
+        return width if width > 1 and self.can_vectorise(access, axis, width) else 1
+
+    # Magnitude
+
+    def fits_int32(self, x: Index) -> bool:
+        if max(-expr.lowest(x), expr.highest(x)) < 2**31:
+            return True
+        unbounded, bounded = expr.partition(x, lambda atoms: any(atom.hi - atom.lo == inf for atom in atoms))
+        if unbounded not in self._small:
+            magnitude = self._magnitude(unbounded)
+            reason = "indices fit in 32 bits"
+            self._small[unbounded] = magnitude is not None and self.facts.holds(expr.less(magnitude, _SMALL), reason)
+        return self._small[unbounded] and max(-expr.lowest(bounded), expr.highest(bounded)) < _SMALL
+
+    def is_small(self, buffer: Buffer) -> bool:
+        """Whether every element is at a byte offset that is a non-negative int32."""
+        if buffer not in self._small:
+            last = expr.total([(size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides, strict=True)])
+            forward = [expr.at_most(0, stride) for stride in buffer.strides]
+            small = expr.all_of([*forward, expr.less(last * buffer.dtype.itemsize, _SMALL_BUFFER_BYTES)])
+            reason = f"{buffer.label or 'each result'} spans less than 2 GiB, with no negative stride"
+            self._small[buffer] = self.facts.holds(small, reason)
+        return self._small[buffer]
+
+    def _magnitude(self, x: Index) -> Index | None:
+        """A host expression that is at least abs(x), if there is one."""
+        if not isinstance(x, Expr):
+            return abs(x)
+        if x not in self._magnitudes:
+            self._magnitudes[x] = self._find_magnitude(x)
+        return self._magnitudes[x]
+
+    def _find_magnitude(self, x: Expr) -> Index | None:
+        if max(-x.lo, x.hi) < _SMALL:
+            return int(max(-x.lo, x.hi))
+        if self.facts.is_host(x):
+            return expr.maximum(x, -x)
+        if x in self.ranges:
+            return self._magnitude(self.ranges[x][0])
+        operands = x.args if type(x) is Call else list(expr.operands_of(x))
+        known = {operand: m for operand in operands if (m := self._magnitude(operand)) is not None}
+        if type(x) is Call and x.function in ("floordiv", "mod"):
+            return known.get(x.args[x.function == "mod"])
+        if type(x) is Var or len(known) < len(set(operands)):
+            return None
+        if type(x) is Call:
+            return (expr.product if x.function == "mul" else expr.total)(known[operand] for operand in operands)
+        terms = expr.terms_of(x).items()
+        return expr.total([expr.product(known[atom] for atom in atoms) * abs(c) for atoms, c in terms])
+
+
+def _is_constant_along(node: Node, axis: int, depth: int = 8) -> bool:
+    if node.op.arity:
+        return depth > 0 and all(_is_constant_along(arg, axis, depth - 1) for arg in node.args)
+    if node.op in (ops.CONSTANT, ops.NUMBER, ops.VIEW, ops.FROM_SHARED):
+        return all(expr.position(axis) not in x.free for x in node.expressions())
+    return False

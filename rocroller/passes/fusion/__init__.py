@@ -1,0 +1,1 @@
+"""From statements on whole arrays to grids of tiles."""

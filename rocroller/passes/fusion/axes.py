@@ -1,0 +1,172 @@
+"""The axes of a fused kernel: merging those that are adjacent in memory, and choosing a tile along each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import prod
+
+from rocroller.ir import expr, ops
+from rocroller.ir.errors import describe
+from rocroller.ir.expr import Expr, Index
+from rocroller.passes import tiling
+from rocroller.passes.accesses import contiguous_axis
+from rocroller.passes.context import Context
+from rocroller.passes.fusion.partition import Fused
+
+_LONGEST_RESIDENT_ROW = 16384  # elements; a longer row is read again by each loop over it
+_LONGEST_RESIDENT_COLUMN = 256
+_LOOP_TILE = 4096
+_COLUMNS = 128  # side by side, where a reduction runs across rows
+_WORKGROUPS_PER_UNIT = 8  # that a split reduction aims for
+
+
+def merge_axes(kernel: Fused, context: Context) -> None:
+    """Make one axis of two wherever every access steps from the end of one row to the start of the next."""
+    groups = [kernel.stored] if kernel.rows is None else [kernel.rows, kernel.inner]
+    if len(context.config.tile_shape) > 1 and not kernel.product:
+        return  # the user's tile speaks of the axes as they are
+    for group in groups:
+        for outer, inner in list(pairwise(group)):
+            if not kernel.product or (outer not in kernel.product and inner != kernel.product[1]):
+                _merge_pair(kernel, outer, inner, context)
+
+
+def _merge_pair(kernel: Fused, outer: int, inner: int, context: Context) -> None:
+    facts, slow, fast, length = context.facts, expr.position(outer), expr.position(inner), kernel.extents[inner]
+
+    def continues(x: Expr) -> Index:
+        across, along = expr.slope(x, slow), expr.slope(x, fast)
+        if across is None or along is None or not facts.is_host(across) or not facts.is_host(along):
+            return 0
+        return expr.equal(across, along * length)
+
+    conditions = {
+        x: continues(x)
+        for term in kernel.terms
+        for x in term.attrs.values()
+        if isinstance(x, Expr) and (slow in x.free or fast in x.free)
+    }
+    reason = "the rows of each array follow one another in memory"
+    broken: list[Expr] = []
+    if not facts.holds(expr.all_of(conditions.values()), reason):
+        # Rows that are not whole vectors are still better stored as one long row, dividing to find the other indices.
+        if kernel.product or kernel.rows is not None or not facts.prefers(expr.less(0, length % 8), "rows are ragged"):
+            return
+        broken = [x for x, condition in conditions.items() if not facts.holds(condition, reason)]
+        if any(slow in x.free and fast in x.free for x in broken):
+            return
+    for term in kernel.terms:
+        for name, x in term.attrs.items():
+            divided = isinstance(x, Expr) and x in broken
+            term.attrs[name] = expr.substitute(x, {slow: fast // length, fast: fast % length} if divided else {slow: 0})
+    for term in kernel.statements:
+        term.index = tuple(expr.substitute(at, {slow: fast}) for at in term.index)
+    kernel.extents[inner], kernel.extents[outer] = kernel.extents[outer] * length, 1
+    for group in (kernel.stored, kernel.rows or [], kernel.inner):
+        if outer in group:
+            group.remove(outer)
+
+
+@dataclass
+class Tiling:
+    sizes: dict[int, int]  # by axis
+    parallel: list[int]  # the grid's axes, slowest first
+    looped: list[int] = field(default_factory=list)  # inner axes that do not fit one tile
+    split: tuple[int, Index] | None = None  # a looped axis that workgroups share, and the length of each one's part
+
+
+def choose_tiling(kernel: Fused, context: Context) -> Tiling:
+    fastest = _contiguous_axes(kernel)
+    if kernel.product:
+        return _product_tiling(kernel, context)
+
+    def fastest_first(axes: list[int]) -> list[int]:
+        return [axis for axis in fastest if axis in axes] + [axis for axis in reversed(axes) if axis not in fastest]
+
+    def streaming(axes: list[int], budget: int, transposes: bool = False) -> dict[int, int]:
+        contiguous = len(set(axes) & set(fastest)) if transposes else 1
+        sizes = tiling.streaming_tile([kernel.extents[axis] for axis in axes], contiguous, budget, context)
+        return dict(zip(axes, sizes, strict=True))
+
+    rows = fastest_first(kernel.stored if kernel.rows is None else kernel.rows)
+    budget, result = tiling.streaming_budget(context), Tiling({}, rows[::-1])
+    if kernel.inner:
+        across = bool(fastest) and fastest[0] in rows  # each row's elements are far apart
+        limit = tiling.shrunk(_LONGEST_RESIDENT_COLUMN if across else _LONGEST_RESIDENT_ROW, context)
+        if (resident := _whole_axes(kernel, limit, context)) is not None:
+            result.sizes = resident
+            budget = max(budget // prod(resident.values()), tiling.shrunk(32, context) if across else 1)
+        else:
+            budget = tiling.shrunk(_COLUMNS, context) if across else 1
+            result.looped = kernel.inner
+    result.sizes |= streaming(rows, budget, transposes=not kernel.inner)
+    if given := context.config.tile_shape:
+        tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
+        result.sizes |= {axis: size for axis, size in tiled if axis in rows and len(given) <= len(kernel.stored)}
+    if result.looped:
+        budget = max(tiling.shrunk(_LOOP_TILE, context) // prod(result.sizes.values()), 1)
+        in_order = any(term.op is ops.REDUCE and term.node.attrs["identity"] is None for term in kernel.terms)
+        result.sizes |= dict.fromkeys(kernel.inner, 1)
+        result.sizes |= streaming(kernel.inner[-1:] if in_order else fastest_first(kernel.inner), budget)
+        result.split = _split(kernel, result, in_order, context)
+    return result
+
+
+def _contiguous_axes(kernel: Fused) -> list[int]:
+    """The axes along which some access is adjacent in memory, those of the most and the largest accesses first."""
+    weights: Counter[int] = Counter()
+    for term in kernel.terms:
+        if "offset" in term.attrs:
+            axis = contiguous_axis(term.attrs["offset"], tuple(kernel.extents))
+            if axis is not None:
+                weights[axis] += 100 ** len(kernel.axes_in([term.attrs["offset"]])) + (term.op is ops.STORE)
+    return [axis for axis, weight in weights.most_common() if weight * 20 > max(weights.values())]
+
+
+def _whole_axes(kernel: Fused, limit: int, context: Context) -> dict[int, int] | None:
+    """Tiles that hold all of each inner axis, if together they are within the limit."""
+    facts, extents = context.facts, [kernel.extents[axis] for axis in kernel.inner]
+    least = [1 if isinstance(extent, int) or len(extents) > 1 else 4 for extent in extents]
+    sizes = [max(tiling.next_power_of_two(facts.example(e)), low) for e, low in zip(extents, least, strict=True)]
+    if prod(sizes) > limit:
+        facts.prefers(expr.less(limit >> len(extents) - 1, expr.product(extents)), "the rows are long")
+        return None
+    for extent, size, low in zip(extents, sizes, least, strict=True):
+        facts.holds(expr.at_most(extent, size), f"{extent}, which is reduced, is at most {size}")
+        facts.prefers(size == low or expr.less(size // 2, extent), f"{extent}, which is reduced, is over {size // 2}")
+    return {axis: e if isinstance(e, int) and e else s for axis, e, s in zip(kernel.inner, extents, sizes, strict=True)}
+
+
+def _split(kernel: Fused, chosen: Tiling, in_order: bool, context: Context) -> tuple[int, Index] | None:
+    """Share long rows among workgroups where there are too few rows to fill the GPU."""
+    facts, units = context.facts, context.target.compute_units
+    steps = {axis: expr.cdiv(kernel.extents[axis], size) for axis, size in chosen.sizes.items()}
+    row_tiles = expr.product(steps[axis] for axis in chosen.parallel)
+    axis = kernel.inner[0] if in_order else max(kernel.inner, key=lambda axis: int(facts.example(steps[axis])))
+    if not facts.prefers(expr.less(row_tiles, 2 * units), "there are few rows to reduce"):
+        return None
+    if not facts.holds(expr.less(4, steps[axis]), "the rows to reduce are long"):
+        return None
+    parts = expr.cdiv(_WORKGROUPS_PER_UNIT * units, expr.maximum(row_tiles, 1))
+    return axis, expr.maximum(expr.cdiv(steps[axis], expr.maximum(parts, 1)), 1) * chosen.sizes[axis]
+
+
+def _product_tiling(kernel: Fused, context: Context) -> Tiling:
+    assert kernel.product is not None
+    m, n = kernel.product
+    batch = [axis for axis in kernel.stored if axis not in kernel.product]
+    sizes = dict.fromkeys(batch, 1)
+    for term in kernel.terms:
+        if term.op is ops.DOT:
+            tile = context.config.tile_shape
+            if not tile:
+                rows, columns = (1 if axis is None else kernel.extents[axis] for axis in (m, n))
+                batches = expr.product(kernel.extents[axis] for axis in batch)
+                tile = tiling.product_tile(rows, columns, batches, term.node.args[0].dtype, context)
+            elif len(tile) != 3:
+                cause = f"The option tile is (m, n, k) for a matrix product, not {context.config.tile}."
+                raise ValueError(describe(cause, term.node.line))
+            sizes |= {axis: size for axis, size in zip((m, n, term.attrs["axis"]), tile, strict=True) if axis is not None}
+    return Tiling(sizes, batch + [axis for axis in (m, n) if axis is not None])

@@ -1,0 +1,309 @@
+"""A fused kernel as a grid of tiles. Every tile has all the kernel's axes, of size 1 where it does not vary."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from rocroller.ir import expr, ops
+from rocroller.ir.builder import Builder, Rewriter
+from rocroller.ir.dtypes import DType, bool_
+from rocroller.ir.expr import Index, Var
+from rocroller.ir.nodes import Buffer, Node, Region, Shape, parameters_like
+from rocroller.passes.fusion.axes import Tiling
+from rocroller.passes.fusion.partition import Fused, Term
+
+Values = Sequence[Node]
+_PARTS_TILE = 2048  # elements of partial results that are combined at a time
+
+
+class Surroundings(Protocol):
+    def temporary(self, dtype: DType, shape: Shape) -> Buffer: ...
+    def variable(self) -> Var: ...
+    def localised(self, builder: Builder, region: Region) -> Region: ...
+
+
+class Emitter:
+    def __init__(self, builder: Builder, surroundings: Surroundings, kernel: Fused, tiling: Tiling) -> None:
+        self.b, self.surroundings, self.kernel, self.tiling = builder, surroundings, kernel, tiling
+        self.axes = sorted(tiling.sizes)
+        self.spans: dict[int, tuple[Index, Index]] = {}  # of the axes in scope: where the tile starts, and its size
+        self.values: ChainMap[Term, Any] = ChainMap()
+        self.part: Var | None = None  # which part of a split axis this workgroup has
+        self.partials: dict[Term, list[Buffer]] = {}
+        self.scanned: dict[Term, Values] = {}  # by a loop's earlier trips
+        self.varies: dict[Term, frozenset[int]] = {}
+        for term in reversed(kernel.terms):
+            self.varies[term] = self.axes_of(term)
+
+    def axes_of(self, term: Term) -> frozenset[int]:
+        kernel = self.kernel
+        if term.op is ops.DOT or term.op is ops.REDUCE:
+            return frozenset(self.tiling.parallel)
+        if term.op is ops.SCAN:
+            return frozenset(self.axes)
+        own = kernel.axes_in([*term.attrs.values(), *(term.index if term in kernel.statements else ())])
+        return frozenset(own).union(*(self.varies[operand] for operand in term.operands))
+
+    def emit(self) -> None:
+        statements = self.kernel.statements[::-1]
+        along_rows = [term for term in statements if not self.varies[term].isdisjoint(self.tiling.looped)]
+        self.b.line = statements[-1].node.line
+        for term in reversed(self.kernel.terms if self.tiling.split else ()):
+            if term.op is ops.REDUCE or term.op is ops.SCAN:
+                self.grid(lambda: self.store_partials(term), split=True)  # noqa: B023
+
+        def write(terms: list[Term]) -> Values:
+            for term in (*(operand for term in terms for operand in term.operands), *terms):  # reads come first
+                self.value(term)
+            return ()
+
+        def body() -> None:
+            if along_rows:
+                self.loop(self.tiling.looped, along_rows, (), lambda: write(along_rows))
+            write([term for term in statements if term not in along_rows])
+
+        self.grid(body, split=bool(along_rows and self.tiling.split))
+
+    # Scopes
+
+    def grid(self, body: Callable[[], None], split: bool) -> None:
+        extents, sizes = self.kernel.extents, self.tiling.sizes
+        bounds = [(self.surroundings.variable(), extents[axis], sizes[axis]) for axis in self.tiling.parallel]
+        self.spans, self.values, self.part = {}, ChainMap(), None
+        for axis, (start, stop, size) in zip(self.tiling.parallel, bounds, strict=True):
+            self.spans[axis] = start, tile_size(start, stop, size)
+        for axis in set(self.kernel.inner) - set(self.tiling.looped):
+            self.spans[axis] = 0, expr.minimum(sizes[axis], extents[axis])
+        if split:
+            self.part = self.surroundings.variable()
+            bounds.append((self.part, self.part_count, 1))
+        line, region = self.b.line, self.b.record((), lambda: body() or ())  # type: ignore[func-returns-value]
+        variables, stops, steps = zip(*bounds, strict=True) if bounds else ((), (), ())
+        self.b.line = line
+        self.b.nest(ops.GRID, (), [region], variables=variables, stops=stops, steps=steps)
+
+    @property
+    def part_count(self) -> Index:
+        assert self.tiling.split is not None
+        axis, length = self.tiling.split
+        return expr.cdiv(self.kernel.extents[axis], length)
+
+    def loop(self, axes: Sequence[int], terms: Sequence[Term], initial: Values, body: Callable[..., Values]) -> Values:
+        """Loops over the tiles of some axes, whose body needs these terms. What does not vary is computed first."""
+        if not axes:
+            return body(*initial)
+        axis, first, stop = axes[0], 0, self.kernel.extents[axes[0]]
+        if self.part is not None and self.tiling.split and axis == self.tiling.split[0]:
+            first = self.part * self.tiling.split[1]  # type: ignore[assignment]
+            stop = expr.minimum(self.tiling.split[1], stop - first)
+        scans = []
+        for term in self.cone(terms, lambda term: self.varies[term] <= self.spans.keys()):
+            if self.varies[term] <= self.spans.keys():
+                self.value(term)
+            elif term.op is ops.SCAN:
+                scans.append(term)
+        before = [value for term in scans for value in self.scanned_before(term)]
+        variable, step = self.surroundings.variable(), self.tiling.sizes[axis]
+
+        def trip(*carried: Node) -> Values:
+            self.spans[axis] = first + variable, tile_size(variable, stop, step)
+            self.values = self.values.new_child()
+            rest = iter(carried[len(initial) :])
+            self.scanned |= {term: [next(rest) for _ in term.operands] for term in scans}
+            results = self.loop(axes[1:], terms, carried[: len(initial)], body)
+            self.values = self.values.parents
+            del self.spans[axis]
+            return [*results, *(value for term in scans for value in self.scanned.pop(term))]
+
+        return self.b.loop(variable, stop, step, [*initial, *before], trip)[: len(initial)]
+
+    def cone(self, terms: Sequence[Term], is_leaf: Callable[[Term], bool]) -> Iterator[Term]:
+        """The terms that have no value yet and that these need, operands first."""
+        seen: set[Term] = set()
+        pending = [(term, False) for term in reversed(terms)]
+        while pending:
+            term, ready = pending.pop()
+            if ready:
+                yield term
+            elif term not in seen and term not in self.values:
+                seen.add(term)
+                pending.append((term, True))
+                pending += [(operand, False) for operand in reversed(() if is_leaf(term) else term.operands)]
+
+    # Tiles
+
+    def shape(self, axes: Any) -> Shape:
+        return tuple(self.spans[axis][1] if axis in axes else 1 for axis in self.axes)
+
+    def local(self, x: Any) -> Any:
+        """An expression over the kernel's axes, in the positions of a tile."""
+        within = {
+            expr.position(axis): self.spans[axis][0] + (expr.position(place) if self.tiling.sizes[axis] > 1 else 0)
+            for place, axis in enumerate(self.axes)
+            if axis in self.spans
+        }
+        return expr.substitute(x, within)
+
+    def value(self, wanted: Term) -> Any:
+        for term in self.cone([wanted], lambda term: term.op in _BUILDERS):
+            if term not in self.values:
+                self.b.line = term.node.line or self.b.line
+                self.values[term] = _BUILDERS.get(term.op, Emitter.plain)(self, term)
+        return self.values[wanted]
+
+    def spread(self, term: Term, axes: Any) -> Node:
+        return self.b.broadcast(self.value(term), self.shape(axes))
+
+    def plain(self, term: Term) -> Node:
+        if term.op is ops.VIEW:
+            return self.values[term.operands[0]]  # type: ignore[no-any-return]
+        if term.op is ops.PARAMETER:
+            return self.values[term.operands[0]][term.attrs["place"]]  # type: ignore[no-any-return]
+        axes = self.varies[term]
+        attrs = {name: self.local(value) for name, value in term.attrs.items()}
+        if term.op is ops.NUMBER:
+            return self.b.number(attrs["value"], term.node.dtype, self.shape(axes))
+        if self.part is not None and term in self.kernel.statements and axes.isdisjoint(self.tiling.looped):
+            attrs["when"] = expr.all_of([attrs["when"], expr.zero(self.part)])
+        args = [self.spread(operand, axes) for operand in term.operands]
+        return self.b.emit(term.op, args, bool_ if term.op is ops.STORE else term.node.dtype, self.shape(axes), **attrs)
+
+    def keep_axes(self, x: Node, axes: Sequence[int | None]) -> Node:
+        """A tile with only these of the kernel's axes, in this order. None is a new axis."""
+        index = [expr.position(axes.index(axis)) if axis in axes else 0 for axis in self.axes]
+        return self.b.view(x, tuple(1 if axis is None else x.shape[self.axes.index(axis)] for axis in axes), index)
+
+    def all_axes(self, x: Node, axes: Sequence[int | None]) -> Node:
+        """The reverse of `keep_axes`."""
+        index = [0 if axis is None else expr.position(self.axes.index(axis)) for axis in axes]
+        return self.b.view(x, tuple(x.shape[axes.index(axis)] if axis in axes else 1 for axis in self.axes), index)
+
+    def product(self, term: Term) -> Node:
+        assert self.kernel.product is not None
+        (m, n), k, (a, b, c) = self.kernel.product, term.attrs["axis"], term.operands
+
+        def matrix(operand: Term, *axes: int | None) -> Node:
+            return self.keep_axes(self.spread(operand, axes), axes)
+
+        def trip(total: Node) -> Values:
+            operands = matrix(a, m, k), matrix(b, k, n), total
+            self.b.line = term.node.line
+            return [self.b.emit(ops.DOT, operands, total.dtype, total.shape)]
+
+        return self.all_axes(self.loop([k], [a, b], [matrix(c, m, n)], trip)[0], (m, n))
+
+    # Reductions and scans
+
+    def reduction(self, term: Term) -> Values:
+        return self.combine_parts(term, self.part_count) if term in self.partials else self.fold_rows(term)
+
+    def fold_rows(self, term: Term) -> Values:
+        inner, looped = self.kernel.inner, self.tiling.looped
+
+        def reduce_tile() -> Values:
+            return self.reduce_inner(term, [self.spread(operand, self.axes) for operand in term.operands])
+
+        def trip(*so_far: Node) -> Values:
+            earlier = expr.total(self.spans[axis][0] for axis in inner)
+            if self.part is not None and self.tiling.split:
+                earlier -= self.part * self.tiling.split[1]
+            return self.combine(term, so_far, reduce_tile(), expr.less(0, earlier))
+
+        return self.loop(looped, term.operands, self.identity(term), trip) if looped else reduce_tile()
+
+    def reduce_inner(self, term: Term, values: Values) -> Values:
+        if not self.kernel.inner:
+            return values
+        self.b.line = term.node.line
+        axes = tuple(self.axes.index(axis) for axis in self.kernel.inner)
+        region = self.surroundings.localised(self.b, term.node.regions[0])
+        rows = [axis for axis in self.axes if axis not in self.kernel.inner]
+        return [self.all_axes(x, rows) for x in self.b.reduce(values, axes, region, term.node.attrs["identity"])]
+
+    def identity(self, term: Term) -> Values:
+        numbers = term.node.attrs["identity"] or [0] * len(term.operands)
+        shape = self.shape(self.tiling.parallel)
+        return [self.b.constant(number, x.dtype, shape) for number, x in zip(numbers, term.node.args, strict=True)]
+
+    def combine(self, term: Term, earlier: Values, later: Values, any_earlier: Index) -> Values:
+        """Apply the term's function to tiles. Without an identity, `earlier` means nothing unless `any_earlier`."""
+        b, shape = self.b, later[0].shape
+        region = self.surroundings.localised(b, term.node.regions[0])
+        spreader = _Spreader(b, shape)
+        spreader.new |= {value: b.broadcast(value, shape) for value in region.outer_values()}
+        combined = spreader.inline(region, [b.broadcast(x, shape) for x in (*earlier, *later)])
+        if term.node.attrs["identity"] is not None:
+            return combined
+        return [b.apply(ops.WHERE, b.number(any_earlier, bool_, shape), *x) for x in zip(combined, later, strict=True)]
+
+    def scan(self, term: Term) -> Values:
+        values: Values = [self.spread(operand, self.axes) for operand in term.operands]
+        if not self.kernel.inner:
+            return values
+        (axis,) = self.kernel.inner
+        place, self.b.line = self.axes.index(axis), term.node.line
+        region, identity = self.surroundings.localised(self.b, term.node.regions[0]), term.node.attrs["identity"]
+        values = self.b.nest(ops.SCAN, values, [region], parameters_like(values), axis=place, identity=identity)
+        if self.tiling.looped:
+            values = self.combine(term, self.scanned[term], values, expr.less(0, self.spans[axis][0]))
+            last, index = self.tiling.sizes[axis] - 1, list[Index](expr.positions(len(self.axes)))
+            index[place] = last
+            is_full = expr.less(last, self.spans[axis][1])  # if not, no trip follows
+            self.scanned[term] = [self.b.view(x, self.shape(self.tiling.parallel), index, is_full) for x in values]
+        return values
+
+    def scanned_before(self, term: Term) -> Values:
+        return self.identity(term) if self.part is None else self.combine_parts(term, self.part)
+
+    # Split axes
+
+    def partial_offset(self, buffer: Buffer, part: Index) -> Index:
+        """Partial results are kept by row, with the parts along whichever axis memory favours."""
+        index = [part, *(self.local(expr.position(axis)) for axis in self.tiling.parallel)]
+        return expr.total(at * stride for at, stride in zip(index, buffer.strides, strict=True))
+
+    def store_partials(self, term: Term) -> None:
+        assert self.part is not None
+        values = self.fold_rows(term)
+        shape = self.part_count, *(self.kernel.extents[axis] for axis in self.tiling.parallel)
+        self.partials[term] = [self.surroundings.temporary(value.dtype, shape) for value in values]
+        for buffer, value in zip(self.partials[term], values, strict=True):
+            self.b.store(buffer, value, self.partial_offset(buffer, self.part))
+
+    def combine_parts(self, term: Term, count: Index) -> Values:
+        rows = self.shape(self.tiling.parallel)
+        step = max(_PARTS_TILE // int(expr.product(map(expr.highest, rows))), 1)  # type: ignore[arg-type]
+        variable, place = self.surroundings.variable(), self.axes.index(self.kernel.inner[0])
+        shape = (*rows[:place], tile_size(variable, count, step), *rows[place + 1 :])
+
+        def trip(*so_far: Node) -> Values:
+            part = variable + expr.position(place)
+            parts = [self.b.load(buffer, shape, self.partial_offset(buffer, part)) for buffer in self.partials[term]]
+            return self.combine(term, so_far, self.reduce_inner(term, parts), expr.less(0, variable))
+
+        return self.b.loop(variable, count, step, self.identity(term), trip)
+
+
+def tile_size(start: Index, stop: Index, size: int) -> Index:
+    """The true size of a tile that starts at a multiple of `size`, below `stop`."""
+    return size if size == 1 or (isinstance(stop, int) and stop % size == 0) else expr.minimum(size, stop - start)
+
+
+class _Spreader(Rewriter):
+    """Inlines a function of scalars as one of tiles."""
+
+    def __init__(self, into: Builder, shape: Shape) -> None:
+        super().__init__()
+        self.region, self.shape = into.region, shape
+
+    def rule(self, node: Node) -> Node:
+        return self.add(node.copy(shape=self.shape))
+
+
+_BUILDERS: dict[ops.Op, Callable[[Emitter, Term], Any]] = {
+    ops.DOT: Emitter.product,
+    ops.REDUCE: Emitter.reduction,
+    ops.SCAN: Emitter.scan,
+}

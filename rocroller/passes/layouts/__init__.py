@@ -1,0 +1,1 @@
+"""Which lanes hold each tile, and how tiles move between layouts."""

@@ -1,0 +1,141 @@
+"""Layouts for tiles that stream through memory, and for the operands and results of products."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import gcd, isqrt
+from typing import NamedTuple
+
+from rocroller.ir import dtypes
+from rocroller.ir.dtypes import DType
+from rocroller.ir.layouts import Digit, Layout
+from rocroller.ir.target import MatrixInstruction, Target
+from rocroller.passes.accesses import VECTOR_BYTES
+
+_SEGMENT = 32  # adjacent elements that neighbouring lanes should cover, for whole memory transactions
+_RESULT_RUN = 8  # adjacent results that a lane should hold, for one wide store
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _divisors(n: int) -> list[int]:
+    small = [d for d in range(1, isqrt(n) + 1) if n % d == 0]
+    return sorted({*small, *(n // d for d in small)})
+
+
+def replicated(rank: int, threads: int) -> Layout:
+    """One element, in every thread."""
+    return Layout.of(rank, (), [Digit(None, threads)])
+
+
+def blocked(sizes: Sequence[int], threads: int, order: Sequence[int], runs: Mapping[int, int]) -> Layout:
+    """Each thread holds `runs` adjacent elements, threads go along the axes in `order`, and the block repeats."""
+
+    def spread(first: int) -> Layout:
+        slots = [Digit(axis, runs.get(axis, 1), 1) for axis in order]
+        across, left = [], threads
+        for axis in order:
+            run = runs.get(axis, 1)
+            count = next((d for d in _divisors(left) if d * run >= sizes[axis]), left)
+            count = first if axis == order[0] else count
+            across.append(Digit(axis, count, run))
+            slots.append(Digit(axis, _cdiv(sizes[axis], run * count), run * count))
+            left //= count
+        return Layout.of(len(sizes), slots, [*across, Digit(None, left)])
+
+    if not sizes:
+        return replicated(0, threads)
+    size, run = sizes[order[0]], runs.get(order[0], 1)
+    most = next((d for d in _divisors(threads) if d * run >= size), threads)
+    counts = [d for d in _divisors(most) if d == most or d * run >= _SEGMENT]
+    return min(map(spread, reversed(counts)), key=lambda layout: layout.slot_count)
+
+
+class Scheme(NamedTuple):
+    """How a workgroup multiplies two tiles: each wave repeats one instruction along k, n and m.
+
+    In every layout the slots of one instruction's operand are adjacent. A's groups of slots are numbered by (m, k), B's
+    by (n, k) and D's by (m, n), the last fastest."""
+
+    instruction: MatrixInstruction | None  # None: each lane multiplies and adds scalars
+    swapped: bool  # the instruction computes the transpose, B.T @ A.T, which gives each lane a run along n
+    repeats: tuple[int, int, int]  # m, n, k
+    a: Layout
+    b: Layout
+    d: Layout
+
+    def __repr__(self) -> str:
+        return f"{self.instruction or 'fma'}{list(self.repeats)}{' swapped' if self.swapped else ''}"
+
+
+def matrix_instruction(operand: DType, threads: int, target: Target) -> MatrixInstruction | None:
+    whole_waves = threads % target.wave == 0
+    return next((row for row in target.matrix_instructions if row.operand == operand and whole_waves), None)
+
+
+def _outer_product(lanes: int) -> tuple[Layout, Layout, Layout]:
+    """Scalar multiply-adds across some lanes, described as a matrix instruction one element deep."""
+    columns = min((d for d in _divisors(lanes) if d * d >= lanes), default=lanes)
+    along_n, along_m = Digit(1, columns, 1), Digit(0, lanes // columns, 1)
+    a, b = [Digit(None, along_n.size), along_m], [along_n, Digit(None, along_m.size)]
+    return Layout.of(2, (), a), Layout.of(2, (), b), Layout.of(2, (), [along_n, along_m])
+
+
+def _opened(digits: Sequence[Digit], axis: int, at: int, factor: int) -> list[Digit]:
+    """The digits with a gap in the axis, for a new digit of size `factor` and stride `at`."""
+    opened = []
+    for digit in digits:
+        if digit.axis != axis or digit.stride * digit.size <= at:
+            opened.append(digit)
+        else:
+            below = max(at // digit.stride, 1)
+            opened += Digit(axis, below, digit.stride), Digit(axis, digit.size // below, digit.stride * below * factor)
+    return opened
+
+
+def product_scheme(sizes: tuple[int, int, int], operand: DType, threads: int, by_rows: bool, target: Target) -> Scheme:
+    """The scheme for tiles of at most (m, n, k). `by_rows` keeps each row of the result within one wave if it can."""
+    instruction = matrix_instruction(operand, threads, target)
+    a, b, d = instruction[2:] if instruction else _outer_product(gcd(threads, target.wave))
+    if swapped := d.run(0) > d.run(1):
+        a, b, d = (layout.with_axes((1, 0)) for layout in (b, a, d))
+    unit = (*d.shape, a.shape[1])
+    need_m, need_n, repeats_k = (_cdiv(size, one) for size, one in zip(sizes, unit, strict=True))
+    waves = threads // d.thread_count
+
+    def cost(waves_n: int) -> tuple[int, ...]:
+        rows, columns = _cdiv(need_m, waves // waves_n), _cdiv(need_n, waves_n)
+        return rows * columns, waves_n if by_rows else rows * unit[0] + columns * unit[1], waves_n
+
+    waves_n = min(_divisors(waves), key=cost)
+    waves_m = waves // waves_n
+    repeats_m, repeats_n = _cdiv(need_m, waves_m), _cdiv(need_n, waves_n)
+
+    # Neither the order of the sum nor that of the columns matters, so a lane can take adjacent elements for several
+    # instructions, and move them in one access. Reads that fetch whole vectors for other lanes do as well without.
+    cooperative = any(r.itemsize == operand.itemsize and r.run * r.itemsize == VECTOR_BYTES for r in target.shared_reads)
+    run_k, run_n = a.run(1), d.run(1)
+    result_run = _RESULT_RUN if operand.itemsize < 4 else VECTOR_BYTES // dtypes.accumulator_of(operand).itemsize
+    cooperative &= instruction is not None
+    widen_k = 1 if cooperative else gcd(repeats_k, max(VECTOR_BYTES // operand.itemsize // run_k, 1))
+    widen_n = 1 if cooperative else gcd(repeats_n, max(result_run // run_n, 1))
+
+    def tiled(one: Layout, roles: str) -> Layout:
+        slots, lanes = list(one.slots), list(one.threads)
+        repeated: dict[str, list[Digit]] = {}
+        for axis, role in enumerate(roles):
+            at, factor, count, size = {
+                "m": (1, 1, repeats_m, unit[0]),
+                "n": (run_n, widen_n, repeats_n, unit[1]),
+                "k": (run_k, widen_k, repeats_k, unit[2]),
+            }[role]
+            slots, lanes = _opened(slots, axis, at, factor), _opened(lanes, axis, at, factor)
+            repeated[role] = [Digit(axis, factor, at), Digit(axis, count // factor, size * factor)]
+        for role, count, stride in (("n", waves_n, unit[1] * repeats_n), ("m", waves_m, unit[0] * repeats_m)):
+            lanes.append(Digit(roles.index(role), count, stride) if role in roles else Digit(None, count))
+        return Layout.of(2, slots + [digit for role in "knm" for digit in repeated.get(role, ())], lanes)
+
+    repeats = repeats_m, repeats_n, repeats_k
+    return Scheme(instruction, swapped, repeats, tiled(a, "mk"), tiled(b, "kn"), tiled(d, "mn"))

@@ -1,0 +1,155 @@
+"""Tidying: shared subexpressions, views folded away, dead nodes dropped."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from rocroller.ir import dtypes, expr, ops
+from rocroller.ir.builder import Rewriter, writes
+from rocroller.ir.expr import Index, Var
+from rocroller.ir.nodes import Buffer, Node, Program, Region, Role
+from rocroller.ir.ops import Effect
+from rocroller.passes.aliasing import written_by
+from rocroller.passes.context import Context
+
+
+def simplify(program: Program, context: Context) -> Program:
+    """Merge equal values, fold views into their sources, and reuse what was just loaded or stored."""
+    return drop_dead_nodes(_Simplifier().run(program), context)
+
+
+def through(view: Node, x: Index) -> Index:
+    """An expression in the positions of a view's operand, in the positions of the view."""
+    index = view.attrs["index"]
+    return expr.substitute(x, dict(zip(expr.positions(len(index)), index, strict=True)))  # type: ignore[no-any-return]
+
+
+def axis_map(view: Node) -> list[int | None] | None:
+    """If a view only permutes, adds and drops axes: for each axis of its operand, the axis that it becomes."""
+    axes: dict[Index, int] = {at: axis for axis, at in enumerate(expr.positions(len(view.shape)))}
+    targets: list[int | None] = []
+    for at, size in zip(view.attrs["index"], view.args[0].shape, strict=True):
+        if expr.highest(size) <= 1:
+            targets.append(None)
+        elif at in axes and expr.highest(view.shape[axes[at]]) == expr.highest(size):
+            targets.append(axes.pop(at))
+        else:
+            return None
+    return targets
+
+
+def _key(op: ops.Op, node: Node, args: Sequence[Node], dtype: dtypes.DType) -> Hashable:
+    attrs = repr(node.attrs["value"]) if op is ops.CONSTANT else tuple(node.attrs.values())  # -0.0 is not 0.0
+    return op, tuple(args), dtype, node.shape, attrs
+
+
+class _Simplifier(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.known: dict[Hashable, Node] = {}
+        self.in_memory: dict[Buffer, dict[Hashable, Node]] = {}  # what a load would give now
+
+    def forget(self, written: Buffer) -> None:
+        for buffer in list(self.in_memory):
+            if buffer is written or buffer.role is written.role is Role.ARGUMENT:
+                del self.in_memory[buffer]
+
+    def rewrite_region(self, region: Region) -> Region:
+        count, in_memory, self.in_memory = len(self.known), self.in_memory, {}
+        rewritten = super().rewrite_region(region)
+        while len(self.known) > count:
+            self.known.popitem()
+        self.in_memory = in_memory
+        for buffer in written_by(region.body):
+            self.forget(buffer)
+        return rewritten
+
+    def add(self, node: Node) -> Node:
+        if node.op is ops.LOAD:
+            table = self.in_memory.setdefault(node.attrs["buffer"], {})
+        elif node.op.effect is Effect.PURE and not node.regions and node.op is not ops.BIND:
+            table = self.known
+        else:
+            return super().add(node)
+        key = _key(node.op, node, node.args, node.dtype)
+        if key not in table:
+            table[key] = super().add(node)
+        return table[key]
+
+    def rule(self, node: Node) -> Node:
+        if node.op is ops.VIEW:
+            return self.fold_view(node)
+        if node.op is ops.STORE or node.op is ops.ATOMIC:
+            buffer = node.attrs["buffer"]
+            self.forget(buffer)
+            if node.op is ops.STORE and len(node.args) == 1 and node.attrs["when"] == 1:
+                self.in_memory[buffer] = {_key(ops.LOAD, node, (), buffer.dtype): node.args[0]}
+        return self.keep(node)
+
+    def fold_view(self, view: Node) -> Node:
+        source, when = view.args[0], view.attrs["when"]
+        if source.op is ops.CONSTANT or source.op is ops.NUMBER:
+            return self.number(through(view, source.attrs["value"]), view.dtype, view.shape)
+        if source.op is ops.VIEW:
+            index = [through(view, at) for at in source.attrs["index"]]
+            return self.view(source.args[0], view.shape, index, expr.all_of([when, through(view, source.attrs["when"])]))
+        load = source.args[0] if source.op is ops.CAST else source
+        if load.op is ops.LOAD and not load.args and axis_map(view) is None:
+            buffer, offset = load.attrs["buffer"], load.attrs["offset"]
+            if load in self.in_memory.get(buffer, {}).values():  # reading again beats moving data between lanes
+                when = expr.all_of([when, through(view, load.attrs["when"])])
+                return self.cast(self.load(buffer, view.shape, through(view, offset), when), view.dtype)
+        return self.view(source, view.shape, view.attrs["index"], when)
+
+
+def drop_dead_nodes(program: Program, context: Context) -> Program:
+    """Drop what no write depends on."""
+    return replace(program, body=_live_part(program.body, set(), set()))
+
+
+def _live_part(region: Region, live: set[Node], variables: set[Var]) -> Region:
+    live.update(region.yields)
+    kept = []
+    for node in reversed(region.body):
+        needed = node.attrs["variable"] in variables if node.op is ops.BIND else node in live
+        if needed or not live.isdisjoint(node.results) or writes(node):
+            if node.regions:
+                node = node.copy(regions=tuple(_live_part(inner, live, variables) for inner in node.regions))
+            live.update(node.args)
+            for x in node.expressions():
+                variables |= x.free
+            kept.append(node)
+    return Region(region.params, kept[::-1], region.yields)
+
+
+def count_uses(region: Region) -> Counter[Node]:
+    uses = Counter(region.yields)
+    for node in region.walk():
+        uses.update(node.args)
+        for inner in node.regions:
+            uses.update(inner.yields)
+    return uses
+
+
+def accumulate_in_products(program: Program, context: Context) -> Program:
+    """Turn `x + a @ b` into a product that starts from x, as matrix instructions do, where x is a running sum."""
+    uses = count_uses(program.body)
+    running: set[Node] = set()  # loop-carried values, and what is computed from them
+
+    class Accumulator(Rewriter):
+        def visit(self, old: Node) -> None:
+            if old.op in (ops.LOOP, ops.WHILE):
+                running.update(old.regions[0].params)
+            elif not running.isdisjoint(old.args):
+                running.add(old)
+            for product, addend in (old.args, old.args[::-1]) if old.op is ops.ADD else ():
+                if product.op is ops.DOT and uses[product] == 1 and addend in running:
+                    a, b, c = self.new[product].args
+                    if c.op is ops.CONSTANT and c.attrs["value"] == 0:
+                        self.new[old] = self.add(product.copy(args=(a, b, self.new.get(addend, addend))))
+                        return
+            super().visit(old)
+
+    return Accumulator().run(program) if any(node.op is ops.DOT for node in uses) else program

@@ -1,0 +1,149 @@
+"""Tile sizes that the compiler chooses. Each depends on a few classes of the sizes, so that few sizes recompile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from rocroller.ir import expr, ops
+from rocroller.ir.builder import ExpressionRewriter
+from rocroller.ir.dtypes import DType
+from rocroller.ir.expr import Index, Var
+from rocroller.ir.nodes import Buffer, Node, Program
+from rocroller.passes.context import Context
+
+WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
+_ELEMENTS_PER_LANE = 8  # in a kernel that streams: enough loads in flight, and little code
+_DEPTH_BYTES = 128  # of a product's operands per trip: a whole cache line of each row
+_SCALAR_DEPTH = 16  # where no matrix instruction fits, and each product is an instruction
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def shrunk(size: int, context: Context, least: int = 1, every: int = 1, phase: int = 0) -> int:
+    """A size, halved for one in `every` of the attempts that did not fit."""
+    size = max(size >> (context.shrink + phase) // every, min(least, size))
+    context.can_shrink |= size > least
+    return size
+
+
+def _at_most(extent: Index, limit: int, context: Context) -> bool:
+    facts = context.facts
+    return facts.is_host(extent) and facts.prefers(expr.at_most(extent, limit), f"{extent} is at most {limit}")
+
+
+def product_tile(m: Index, n: Index, batches: Index, operand: DType, context: Context) -> tuple[int, int, int]:
+    """The largest tile that still gives each compute unit one."""
+    target, facts = context.target, context.facts
+    is_native = any(instruction.operand == operand for instruction in target.matrix_instructions)
+    depth = _DEPTH_BYTES // operand.itemsize if is_native else _SCALAR_DEPTH
+    side = 128 if is_native and operand.itemsize < 8 else 64
+    rows, columns = (16 if _at_most(extent, 16, context) else side for extent in (m, n))
+    tiles = batches * expr.cdiv(m, rows) * expr.cdiv(n, columns)
+    if facts.is_host(tiles) and facts.prefers(expr.less(tiles, target.compute_units), "the product has few tiles"):
+        rows, columns = min(rows, 64), min(columns, 64)
+    return shrunk(rows, context, 16, 2, 1), shrunk(columns, context, 16, 2), shrunk(depth, context, min(depth, 16), 3)
+
+
+def streaming_budget(context: Context) -> int:
+    """The elements in a tile that is loaded, worked on and stored."""
+    return shrunk(WAVES * context.target.wave * _ELEMENTS_PER_LANE, context)
+
+
+def streaming_tile(extents: Sequence[Index], contiguous: int, budget: int, context: Context) -> list[int]:
+    """Share a budget of elements among axes, fastest first. The first `contiguous` are each some access's fastest."""
+    sizes = []
+    if contiguous > 1:  # a transposition: both sides need whole cache lines
+        budget = max(budget, shrunk(4096, context))
+    for place, extent in enumerate(extents):
+        size = min(budget, 64) if place < contiguous > 1 else budget
+        if isinstance(extent, int):
+            size = min(size, next_power_of_two(extent))
+        elif place < len(extents) - 1:
+            size = next((limit for limit in (4, 16, 64, 256) if limit < size and _at_most(extent, limit, context)), size)
+        sizes.append(size)
+        budget //= size
+    return sizes
+
+
+def choose_tiles(program: Program, context: Context) -> Program:
+    """Fix the tile sizes that the user left open."""
+    if not program.tile_sizes:
+        return program
+    chosen: dict[Var, int] = {}
+    for node in program.body.body:
+        if node.regions:
+            chosen |= _choose_within(node, frozenset(program.tile_sizes), context)
+    chosen = dict.fromkeys(program.tile_sizes, 1) | chosen
+    memo: dict[Any, Any] = {}
+
+    def fixed(x: Any) -> Any:
+        return expr.substitute(x, chosen, memo)
+
+    buffers = {
+        buffer: Buffer.allocated(buffer.name, buffer.role, buffer.dtype, tuple(map(fixed, buffer.shape)))
+        for buffer in program.buffers
+        if not expr.free_variables(buffer.shape).isdisjoint(chosen)
+    }
+
+    class Fixer(ExpressionRewriter):
+        def add(self, node: Node) -> Node:
+            moved = buffers.get(node.attrs.get("buffer"))  # type: ignore[arg-type]
+            return super().add(node.with_attrs(buffer=moved) if moved else node)
+
+    program = Fixer(fixed).run(program)
+    return replace(program, buffers=tuple(buffers.get(b, b) for b in program.buffers), tile_sizes=())
+
+
+def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) -> dict[Var, int]:
+    nodes = [outer, *(node for region in outer.regions for node in region.walk())]
+    extents: dict[Any, Index] = {}
+    for node in nodes:
+        if node.op is ops.GRID:
+            extents.update(zip(node.attrs["steps"], node.attrs["stops"], strict=True))
+        elif node.op is ops.LOOP:
+            extents[node.attrs["step"]] = node.attrs["stop"]
+    chosen: dict[Var, int] = {}
+
+    def open_in(size: Index) -> Var | None:
+        return min((expr.free_variables([size]) & open_sizes) - chosen.keys(), key=repr, default=None)
+
+    products = [node for node in nodes if node.op is ops.DOT]
+    for product in products:
+        m, n, k = *product.shape[-2:], product.args[0].shape[-1]
+        m_extent, n_extent = (extents.get(open_in(size), 1 << 20) for size in (m, n))
+        parallel = outer.attrs.get("stops", ()), outer.attrs.get("steps", ())
+        batches = expr.product(stop for stop, step in zip(*parallel, strict=True) if step == 1)
+        rows, columns, depth = product_tile(m_extent, n_extent, batches, product.args[0].dtype, context)
+        if len(products) > 1:  # their results share the registers
+            columns = min(columns, depth)
+        for size, choice in ((m, rows), (n, columns), (k, depth)):
+            if (variable := open_in(size)) is not None:
+                chosen[variable] = choice
+
+    def known_elements(node: Node) -> float:
+        bounds = [expr.highest(expr.substitute(size, chosen)) for size in node.shape if open_in(size) is None]
+        return float(expr.product(max(bound, 1) for bound in bounds if bound != inf))  # type: ignore[arg-type, misc]
+
+    accesses = [node for node in nodes if node.op in (ops.LOAD, ops.STORE, ops.ATOMIC)]
+    fastest = [
+        open_in(size)
+        for node in accesses
+        for size, at in zip(node.shape, expr.positions(len(node.shape)), strict=True)
+        if expr.slope(node.attrs["offset"], at) == 1
+    ]
+    # The tile with the most open axes sets the budget, then the largest.
+    for node in sorted(nodes, key=lambda n: (sum(open_in(s) is not None for s in n.shape), known_elements(n)))[::-1]:
+        variables = list(dict.fromkeys(v for size in reversed(node.shape) if (v := open_in(size)) is not None))
+        if variables:
+            variables.sort(key=lambda variable: variable not in fastest)
+            budget = max(streaming_budget(context) // next_power_of_two(int(known_elements(node))), 1)
+            contiguous = sum(variable in fastest for variable in variables)
+            sizes = streaming_tile([extents.get(v, 1 << 20) for v in variables], contiguous, budget, context)
+            chosen.update(zip(variables, sizes, strict=True))
+    context.notes += [f"{outer.line}: chose tiles of {size} along {extents.get(v)}." for v, size in chosen.items()]
+    return chosen

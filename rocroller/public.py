@@ -1,0 +1,33 @@
+"""The names that `import rocroller as rr` gives."""
+
+from ml_dtypes import bfloat16
+from numpy import bool, float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+
+from rocroller.compiler.arguments import spec
+from rocroller.compiler.compiled import Compiled
+from rocroller.compiler.kernel import Kernel, kernel
+from rocroller.frontend import language
+from rocroller.frontend.language import *  # noqa: F403
+from rocroller.ir.config import Config
+from rocroller.ir.errors import (
+    CodeObjectError,
+    CompilerBug,
+    DeviceError,
+    Error,
+    GuardError,
+    KernelAssertionError,
+    KernelFault,
+    ResourceError,
+    TargetError,
+    TraceError,
+)
+from rocroller.runtime.arrays import Array
+from rocroller.runtime.devices import device, synchronize
+from rocroller.runtime.frameworks import asarray
+
+__all__ = ["Array", "Compiled", "Config", "Kernel", "asarray", "device", "kernel", "spec", "synchronize"]
+__all__ += ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+__all__ += ["bfloat16", "float16", "float32", "float64"]
+__all__ += ["Error", "GuardError", "ResourceError", "TargetError", "TraceError"]
+__all__ += ["CodeObjectError", "CompilerBug", "DeviceError", "KernelAssertionError", "KernelFault"]
+__all__ += language.__all__

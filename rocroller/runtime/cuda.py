@@ -1,0 +1,117 @@
+"""NVIDIA GPUs, through cuda-bindings. We use each GPU's primary context, as the frameworks do."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from rocroller.ir.errors import DeviceError
+from rocroller.ir.plan import Launch
+from rocroller.runtime.gpu import Calls, Gpu, absent
+
+_OLDEST = 80
+_SHARED_WITHOUT_ASKING = 48 << 10
+_LOG_BYTES = 1 << 14
+
+
+def open_gpu(ordinal: int) -> Gpu:
+    name = f"cuda:{ordinal}"
+    try:
+        ctypes.CDLL("libcuda.so.1")  # far quicker than importing the bindings only to find no driver
+    except OSError:
+        raise absent(name, "NVIDIA's driver is not installed") from None
+    try:
+        driver = importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise absent(name, "the package cuda-bindings is not installed", worth_telling=True) from None
+    (status,) = driver.cuInit(0)
+    if status:
+        unexpected = status != driver.CUresult.CUDA_ERROR_NO_DEVICE
+        if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+            raise absent(name, 'CUDA cannot start, as in a forked process; start workers with "spawn"', unexpected)
+        raise absent(name, f"cuInit answers {status.name}", unexpected)
+    return CudaGpu(driver, ordinal)
+
+
+class CudaGpu(Gpu):
+    vendor = "cuda"
+    dlpack_default_stream = 1
+    calls = Calls(
+        allocate="cuMemAlloc",
+        free="cuMemFree",
+        allocate_host="cuMemHostAlloc",
+        map_host="cuMemHostGetDevicePointer",
+        upload="cuMemcpyHtoDAsync",
+        download="cuMemcpyDtoHAsync",
+        fill="cuMemsetD8Async",
+        wait_for_device="cuCtxSynchronize",
+        wait_for_stream="cuStreamSynchronize",
+        create_event="cuEventCreate",
+        record_event="cuEventRecord",
+        query_event="cuEventQuery",
+        destroy_event="cuEventDestroy",
+        stream_after_event="cuStreamWaitEvent",
+        get_function="cuModuleGetFunction",
+        launch="cuLaunchKernel",
+        error_name="cuGetErrorName",
+    )
+
+    def __init__(self, driver: ModuleType, ordinal: int) -> None:
+        super().__init__(driver, ordinal)
+        self.refuse_after_fork()
+        count = self.ask("cuDeviceGetCount")
+        if ordinal >= count:
+            raise absent(self.name, f"the driver sees {count} GPU{'s' * (count != 1)}")
+        handle = self.ask("cuDeviceGet", ordinal)
+
+        def attribute(name: str) -> int:
+            return int(self.ask("cuDeviceGetAttribute", driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle))
+
+        self._capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        if self._capability < _OLDEST:
+            raise absent(self.name, f"it is an sm_{self._capability}, and kernels need sm_{_OLDEST} or later", True)
+        self.architecture = "sm_90" if self._capability == 90 else f"sm_{_OLDEST}"
+        self.compute_units = attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.is_alone = count == 1
+        self._context = int(self.ask("cuDevicePrimaryCtxRetain", handle))
+
+    def runs(self, target: str) -> bool:
+        return target in (self.architecture, f"sm_{_OLDEST}")
+
+    def is_current(self) -> bool:
+        return int(self.driver.cuCtxGetCurrent()[1] or 0) == self._context
+
+    def make_current(self) -> Callable[[], object] | None:
+        previous = self.ask("cuCtxGetCurrent")
+        if int(previous) == self._context:
+            return None
+        self.ask("cuCtxSetCurrent", self._context)
+        if not int(previous) and self.ordinal == 0:  # what the CUDA runtime would choose for this thread anyway
+            return None
+        return lambda: self.ask("cuCtxSetCurrent", previous)
+
+    def load_module(self, code_object: bytes) -> Any:
+        option, log = self.driver.CUjit_option, bytearray(_LOG_BYTES)
+        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        try:
+            return self.ask("cuModuleLoadDataEx", code_object + b"\0", len(options), options, [log, len(log)])
+        except DeviceError as error:
+            said = log.partition(b"\0")[0].decode(errors="replace")
+            raise DeviceError(f"{error}\n{said}".rstrip()) from None
+
+    def prepare_function(self, function: Any, launch: Launch) -> int:
+        if launch.shared_bytes > self.shared_bytes:
+            needs = f"Kernel {launch.kernel} needs {launch.shared_bytes} bytes of shared memory"
+            raise DeviceError.at(f"{needs}, and {self.name} has {self.shared_bytes}.")
+        if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
+            limit = self.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self.ask("cuFuncSetAttribute", function, limit, launch.shared_bytes)
+        return launch.shared_bytes
+
+    def parameters(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, Any, object]:
+        pointers = (ctypes.c_void_p * len(offsets))(*[address + offset for offset in offsets])
+        return ctypes.addressof(pointers), 0, pointers

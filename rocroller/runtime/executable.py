@@ -1,0 +1,72 @@
+"""Compiled code together with the plan that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rocroller.ir import dtypes
+from rocroller.ir.errors import ResourceError, describe
+from rocroller.ir.expr import Expr, evaluate
+from rocroller.ir.nodes import Buffer, Program, Role
+from rocroller.ir.plan import Launch, Repeat, Scalar, Step, steps_of
+
+_MOST_WORKGROUPS = (1 << 31) - 1
+
+
+class Dispatch(NamedTuple):
+    """A launch, with one call's numbers."""
+
+    launch: Launch
+    workgroups: int
+    arguments: list[Any]  # buffers, and numbers that are not yet converted
+
+    def converted(self, arrays: Mapping[Buffer, Any]) -> list[Any]:
+        """The arguments as arrays and NumPy scalars."""
+        return [
+            dtypes.convert(value, slot.dtype) if isinstance(slot, Scalar) else arrays[slot]
+            for slot, value in zip(self.launch.arguments, self.arguments, strict=True)
+        ]
+
+
+class Executable:
+    def __init__(self, lowered: Program, code_object: bytes, most_workitems: int) -> None:
+        self.name, self.checks, self.prints = lowered.name, lowered.checks, lowered.prints
+        self.code_object, self._most_workitems = code_object, most_workitems
+        self.steps = steps_of(lowered.body)
+        self.launches = tuple(_launches_in(self.steps))
+        self.allocated = tuple(buffer for buffer in lowered.buffers if buffer.role is not Role.ARGUMENT)
+        self.log_length: int = sum(evaluate(b.shape[0], {}) for b in self.allocated if b.role is Role.LOG)
+
+    def most_workgroups(self, launch: Launch) -> int:
+        return min(self._most_workitems // launch.workgroup, _MOST_WORKGROUPS)
+
+    def shapes(self, values: Mapping[str, Any]) -> dict[Buffer, tuple[int, ...]]:
+        """Those of the buffers that a call allocates."""
+        shapes = {buffer: tuple([int(evaluate(size, values)) for size in buffer.shape]) for buffer in self.allocated}
+        for shape in shapes.values():
+            if min(shape, default=0) < 0:
+                raise ValueError(describe(f"Kernel {self.name} would make an array of negative shape {shape}."))
+        return shapes
+
+    def dispatches(self, values: Mapping[str, Any]) -> list[Dispatch]:
+        """All of a call's launches, so that whatever the host's arithmetic raises comes before the first of them."""
+        return list(self._dispatches(self.steps, values))
+
+    def _dispatches(self, steps: Sequence[Step], values: Mapping[str, Any]) -> Iterator[Dispatch]:
+        memo: dict[Expr, Any] = {}
+        for step in steps:
+            if isinstance(step, Repeat):
+                for index in range(0, evaluate(step.stop, values, memo), evaluate(step.step, values, memo)):
+                    yield from self._dispatches(step.steps, {**values, step.variable.key: index})
+            elif (workgroups := int(evaluate(step.workgroups, values, memo))) > self.most_workgroups(step):
+                limit = f"one launch holds at most {self.most_workgroups(step):,}"
+                raise ResourceError.at(f"Kernel {self.name} needs {workgroups:,} workgroups, and {limit}.")
+            elif workgroups > 0:
+                arguments = [evaluate(a.value, values, memo) if isinstance(a, Scalar) else a for a in step.arguments]
+                yield Dispatch(step, workgroups, arguments)
+
+
+def _launches_in(steps: Sequence[Step]) -> Iterator[Launch]:
+    for step in steps:
+        yield from _launches_in(step.steps) if isinstance(step, Repeat) else (step,)

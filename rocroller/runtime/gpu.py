@@ -1,0 +1,263 @@
+"""A GPU, through the calls that the HIP and CUDA drivers have in common."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from rocroller.ir.errors import DeviceError, Error
+from rocroller.ir.nodes import Check, Print
+from rocroller.ir.plan import Launch
+from rocroller.runtime import reports
+from rocroller.runtime.memory import Block, Pool
+
+if TYPE_CHECKING:
+    from rocroller.runtime.executable import Executable
+    from rocroller.runtime.launcher import Launcher
+
+DEFAULT_STREAM = 0
+# The two drivers agree on these numbers.
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+_PORTABLE_AND_MAPPED = 1 | 2
+_EVENT_WITHOUT_TIMING = 2
+
+
+class Calls(NamedTuple):
+    """A driver's names for the functions that take the same arguments in both."""
+
+    allocate: str
+    free: str
+    allocate_host: str
+    map_host: str
+    upload: str
+    download: str
+    fill: str
+    wait_for_device: str
+    wait_for_stream: str
+    create_event: str
+    record_event: str
+    query_event: str
+    destroy_event: str
+    stream_after_event: str
+    get_function: str
+    launch: str
+    error_name: str
+
+
+class Loaded(NamedTuple):
+    """An executable on one GPU. It stays loaded, since a captured graph may launch it at any later time."""
+
+    launchers: dict[str, Launcher]
+    # Where calls that do not wait have their kernels report:
+    status: int
+    log: int
+
+
+def absent(name: str, reason: str, worth_telling: bool = False) -> Error:
+    """The error for a GPU that cannot be opened. A note marks one that the user may well have meant to use."""
+    error = DeviceError.at(f"The device {name} is not available: {reason}.")
+    if worth_telling:
+        error.add_note(f"({name}: {reason}.)")
+    return error
+
+
+class Gpu(ABC):
+    """Every driver function is called with this GPU current, and its status is checked."""
+
+    vendor: ClassVar[str]
+    calls: ClassVar[Calls]
+    dlpack_default_stream: ClassVar[int]
+    forked: ClassVar[bool] = False  # whether this process is the child of one that had started the driver
+
+    architecture: str
+    compute_units: int
+    shared_bytes: int  # that a workgroup may use
+    is_alone: bool  # whether the driver sees no other GPU
+
+    def __init__(self, driver: ModuleType, ordinal: int) -> None:
+        self.driver, self.ordinal = driver, ordinal
+        self.name = f"{self.vendor}:{ordinal}"
+        self.pool = Pool(self)
+        self.status_pages: list[reports.StatusPage] = []
+        self.logs: list[tuple[Sequence[Print], Block, int]] = []
+        self._loaded: dict[Any, Loaded] = {}
+        self._in_use: deque[tuple[Any, object]] = deque()
+        self._lock = threading.RLock()
+
+    # What differs between the drivers
+
+    @abstractmethod
+    def runs(self, target: str) -> bool:
+        """Whether it runs code that was compiled for the target."""
+
+    @abstractmethod
+    def is_current(self) -> bool: ...
+
+    @abstractmethod
+    def make_current(self) -> Callable[[], object] | None:
+        """Make this the thread's GPU, and give what undoes that, if anything must."""
+
+    @abstractmethod
+    def load_module(self, code_object: bytes) -> Any: ...
+
+    @abstractmethod
+    def prepare_function(self, function: Any, launch: Launch) -> int:
+        """Ready a loaded function for its launch, and give the dynamic shared memory to ask for."""
+
+    @abstractmethod
+    def parameters(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, Any, object]:
+        """A launch's last two arguments, for kernel arguments at `address`; and what must be kept alive for them."""
+
+    # Calling the driver
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        self.refuse_after_fork()
+        restore = self.make_current()
+        try:
+            yield
+        finally:
+            if restore:
+                restore()
+
+    def refuse_after_fork(self) -> None:
+        if self.forked:
+            cause = f"This process was forked after its parent used {self.name}, and the driver does not survive that."
+            raise DeviceError.at(cause, fix='start workers with `multiprocessing.get_context("spawn")`')
+
+    def check(self, what: str, status: Any) -> None:
+        if status:
+            _, name = getattr(self.driver, self.calls.error_name)(status)
+            said = name.decode() if isinstance(name, bytes) else name or f"error {int(status)}"
+            raise DeviceError.at(f"{what} failed on {self.name}: {said}.")
+
+    def ask(self, function: str, *args: Any) -> Any:
+        """Call a driver function that needs no current GPU, and give its result, if it has one."""
+        status, *results = getattr(self.driver, function)(*args)
+        self.check(function, status)
+        return results[0] if results else None
+
+    def call(self, function: str, *args: Any) -> Any:
+        with self.current():
+            return self.ask(function, *args)
+
+    # Memory
+
+    def allocate(self, nbytes: int) -> int | None:
+        """The address of new memory, or None if there is not enough."""
+        with self.current():
+            status, address = getattr(self.driver, self.calls.allocate)(nbytes)
+        if int(status) == _OUT_OF_MEMORY:
+            return None
+        self.check(self.calls.allocate, status)
+        return int(address)
+
+    def upload(self, address: int, host_address: int, nbytes: int, stream: int = DEFAULT_STREAM) -> None:
+        """Pageable memory has been read when this returns; pinned memory is read in the stream's order."""
+        if nbytes:
+            self.call(self.calls.upload, address, host_address, nbytes, stream)
+
+    def download(self, host_address: int, address: int, nbytes: int, stream: int = DEFAULT_STREAM) -> None:
+        if nbytes:
+            self.call(self.calls.download, host_address, address, nbytes, stream)
+            self.wait_for(stream)
+
+    def clear(self, address: int, nbytes: int, stream: int = DEFAULT_STREAM) -> None:
+        self.call(self.calls.fill, address, 0, nbytes, stream)
+
+    # Streams
+
+    def wait_for(self, stream: int) -> None:
+        self.call(self.calls.wait_for_stream, stream)
+
+    def _mark(self, stream: int) -> Any:
+        event = self.call(self.calls.create_event, _EVENT_WITHOUT_TIMING)
+        self.call(self.calls.record_event, event, stream)
+        return event
+
+    def order(self, first: int, then: int) -> None:
+        """Make later work on one stream wait for what another holds now. The host does not wait."""
+        if first != then:
+            event = self._mark(first)
+            self.call(self.calls.stream_after_event, then, event, 0)
+            self.call(self.calls.destroy_event, event)
+
+    def keep_alive(self, owner: object, stream: int) -> None:
+        """Hold an object until the stream's present work is done: its allocator knows nothing of that work."""
+        with self._lock:
+            self._release_finished()
+            self._in_use.append((self._mark(stream), owner))
+
+    def _release_finished(self) -> None:
+        with self._lock, self.current():
+            while self._in_use:
+                (status,) = getattr(self.driver, self.calls.query_event)(self._in_use[0][0])
+                if int(status) == _NOT_READY:
+                    break
+                self.check(self.calls.query_event, status)
+                self.ask(self.calls.destroy_event, self._in_use.popleft()[0])
+
+    def synchronize(self) -> None:
+        self.call(self.calls.wait_for_device)
+        self._release_finished()
+        for prints, block, length in self.logs:
+            if self.read_words(block.address, 1)[0]:
+                log = self.read_words(block.address, length)
+                self.clear(block.address, log.nbytes)
+                self.wait_for(DEFAULT_STREAM)
+                reports.show_log(prints, log)
+
+    def read_words(self, address: int, count: int) -> np.ndarray[Any, Any]:
+        words = np.empty(count, np.int64)
+        self.download(words.ctypes.data, address, words.nbytes)
+        return words
+
+    # Code
+
+    def load(self, executable: Executable) -> Loaded:
+        self.refuse_after_fork()
+        key = executable.code_object, executable.name, executable.checks, executable.prints
+        if key not in self._loaded:
+            with self._lock:
+                if key not in self._loaded:
+                    self._loaded[key] = self._load(executable)
+        return self._loaded[key]
+
+    def _load(self, executable: Executable) -> Loaded:
+        from rocroller.runtime.launcher import Launcher
+
+        launchers = {}
+        if executable.launches:
+            with self.current():
+                module = self.load_module(executable.code_object)
+                for launch in executable.launches:
+                    function = self.ask(self.calls.get_function, module, launch.kernel.encode())
+                    launchers[launch.kernel] = Launcher(self, function, launch, self.prepare_function(function, launch))
+        status = self._claim_status(executable.name, executable.checks) if executable.checks else 0
+        log = self._open_log(executable.prints, executable.log_length) if executable.log_length else 0
+        return Loaded(launchers, status, log)
+
+    def _claim_status(self, kernel: str, checks: Sequence[Check]) -> int:
+        if self.status_pages and (address := self.status_pages[-1].claim(kernel, checks)):
+            return address
+        host_address = int(self.call(self.calls.allocate_host, reports.StatusPage.BYTES, _PORTABLE_AND_MAPPED))
+        page = reports.StatusPage(host_address, int(self.call(self.calls.map_host, host_address, 0)))
+        if not (address := page.claim(kernel, checks)):
+            raise DeviceError.at(f"Kernel {kernel} has {len(checks)} checks, which is more than a GPU can report.")
+        self.status_pages.append(page)
+        reports.pages.append(page)
+        return address
+
+    def _open_log(self, prints: Sequence[Print], length: int) -> int:
+        block = self.pool.take(8 * length)
+        self.clear(block.address, 8 * length)
+        self.wait_for(DEFAULT_STREAM)
+        self.logs.append((prints, block, length))
+        return block.address

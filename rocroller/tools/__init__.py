@@ -1,0 +1,1 @@
+"""What is built on the compiler and the emulator together."""

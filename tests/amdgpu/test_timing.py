@@ -1,0 +1,222 @@
+"""The cycle model against AMD's published figures: profiler traces of gfx950, rocRoller's model, and matrix rates."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+
+from rocroller.amdgpu import costs
+from rocroller.amdgpu.encode import encode
+from rocroller.amdgpu.isa import table
+from rocroller.amdgpu.isa.rows import PROCESSORS
+from rocroller.amdgpu.machine import Instruction, Kernel
+from rocroller.amdgpu.registers import agpr, sgpr, vgpr
+from rocroller.amdgpu.timing.chips import occupancy
+from rocroller.amdgpu.timing.compute_unit import CAUSES, ComputeUnit
+from rocroller.amdgpu.timing.lds import bank_map
+from rocroller.amdgpu.timing.work import Work
+from tests.judges import llvm
+
+ISA = table("gfx950")
+LANES, ALL = np.arange(64), np.ones(64, bool)
+
+
+def plain(name, *operands, processor="gfx950", **modifiers):
+    return Instruction(table(processor)[name], operands, modifiers), []
+
+
+def lds(name, stride):
+    """Lane i uses the i-th of items that lie `stride` of their own size apart."""
+    row = ISA[name]
+    data = vgpr(4, costs.access_bytes(row) // 4)
+    instruction = Instruction(row, (data, vgpr(0)) if "load" in row.traits else (vgpr(0), data))
+    return instruction, [(LANES * stride * costs.access_bytes(row), ALL)]
+
+
+def wait(count):
+    return plain("s_waitcnt", lgkmcnt=count)
+
+
+def mfma(name="v_mfma_f32_32x32x16_f16", processor="gfx950"):
+    d, a, b, _ = (slot.dwords for slot in table(processor)[name].slots)
+    return plain(name, agpr(0, d), vgpr(0, a), vgpr(8, b), agpr(0, d), processor=processor)
+
+
+ADD = plain("v_add_f32", vgpr(20), vgpr(21), vgpr(22))
+
+
+def simulate(*waves, processor="gfx950", sector_cycles=0.0):
+    traces = [[*wave, plain("s_endpgm", processor=processor)] for wave in waves]
+    encode(list(dict.fromkeys(instruction for trace in traces for instruction, _ in trace)))
+    return ComputeUnit(processor, [Work(traces)], 1, sector_cycles)
+
+
+def durations(steps, waves=1):
+    """Of each instruction, as a profiler's trace shows them: from the end of one to the end of the next."""
+    wave = simulate(*[steps] * waves).waves[-1]
+    ends = [start + operation.issue for start, operation in zip(wave.starts, wave.operations, strict=True)]
+    return np.diff([0, *ends])[:-1].tolist()
+
+
+def of_waits(steps, waves=1):
+    return [time for time, (i, _) in zip(durations(steps, waves), steps, strict=True) if i.row.name == "s_waitcnt"]
+
+
+def bursts(stride, lengths):
+    return [step for n in lengths for step in [lds("ds_read_b128", stride)] * n + [wait(0)]]
+
+
+def test_bursts_of_reads_wait_as_long_as_the_profiler_saw():
+    times = durations(bursts(4, [15, 2, 3, 4, 5]))
+    assert times[16:] == [4, 4, 72, 4, 4, 4, 84, 4, 4, 4, 4, 96, 4, 4, 4, 4, 4, 108]
+    assert times[14] == 16
+    assert abs(times[15] - 164) <= 4  # rocRoller's model is 4 over too
+
+
+def test_partial_waits_are_as_near_the_profiler_as_rocrollers_model():
+    steps = [step for k in range(8) for step in [lds("ds_read_b128", 4)] * 10 + [wait(k)]]
+    assert np.abs(np.subtract(of_waits(steps)[2:5], [132, 116, 100])).max() <= 4
+
+
+@pytest.mark.parametrize("writes, first_wait", [(1, 52), (2, 44), (3, 36), (4, 28)])
+def test_writes_take_as_long_as_the_profiler_saw(writes, first_wait):
+    steps = [lds("ds_write_b32", 4)] * writes + [wait(n) for n in reversed(range(writes))]
+    assert durations(steps) == [8] * writes + [first_wait] + [8] * (writes - 1)
+
+
+@pytest.mark.parametrize(
+    "names, expected",
+    [
+        (["ds_read_b32", "ds_read_b64", "ds_write_b32"], [4, 4, 8, 16, 32, 64]),
+        (["ds_read_b128", "ds_write_b64"], [8, 8, 16, 32, 64, 64]),
+        (["ds_write_b128"], [16, 16, 32, 64, 64, 64]),
+    ],
+)
+def test_banks_and_bus_give_rocrollers_data_cycles_at_every_stride(names, expected):
+    for name in names:
+        waits = [of_waits([lds(name, stride), wait(0)])[0] for stride in (1, 2, 4, 8, 16, 32)]
+        assert [time - costs.LDS_ROUND_TRIP - costs.ISSUE for time in waits] == expected
+
+
+@pytest.mark.parametrize(
+    "stride, expected", [(1, [52, 56, 60, 64, 68]), (8, [76, 104, 132, 160, 188]), (16, [108, 168, 228, 288, 348])]
+)
+def test_bursts_at_other_strides_agree_with_rocrollers_model(stride, expected):
+    assert of_waits(bursts(stride, range(1, 6))) == expected
+
+
+def test_a_full_queue_slows_issue_as_in_rocrollers_model():
+    steps = [step for k in range(8) for step in [lds("ds_read_b128", 4)] * 16 + [wait(k)]]
+    assert of_waits(steps) == [168, 152, 136, 120, 104, 88, 72, 56]
+    assert durations(steps)[:16] == [4] * 10 + [16] * 6
+
+
+@pytest.mark.parametrize("stride, expected", [(1, [52, 56, 60, 64, 68]), (2, [60, 72, 84, 96, 108])])
+def test_two_waves_share_the_banks_as_in_rocrollers_model(stride, expected):
+    assert [of_waits(bursts(stride, [n]), waves=2)[0] for n in range(1, 6)] == expected
+
+
+@pytest.mark.parametrize("processor, width", [("gfx942", 128), ("gfx950", 256)])
+@pytest.mark.parametrize("row_bytes", [128, 256])
+def test_the_usual_xor_swizzle_removes_the_conflicts_of_a_fragment(processor, width, row_bytes):
+    rows, chunks = LANES % 16, LANES // 16
+    swizzled = chunks ^ rows // max(1, width // row_bytes) % (row_bytes // 16)
+    read = table(processor)["ds_read_b128"]
+    assert bank_map(read, [(rows * row_bytes + 16 * chunks, ALL)]).conflicts > 0
+    assert bank_map(read, [(rows * row_bytes + 16 * swizzled, ALL)]).conflicts == 0
+
+
+def test_equal_addresses_broadcast_unless_atomic_and_idle_lanes_ask_nothing():
+    assert bank_map(ISA["ds_read_b32"], [(LANES * 0, ALL)]).conflicts == 0
+    assert bank_map(ISA["ds_add_u32"], [(LANES * 0, ALL)]).conflicts == 62
+    assert bank_map(ISA["ds_read_b32"], [(LANES * 128, LANES < 3)]).conflicts == 2
+
+
+# Dense TFLOP/s at the peak clock, from AMD's data sheets; for the MI250X, of one die.
+@pytest.mark.parametrize(
+    "processor, units, gigahertz, peaks",
+    [
+        ("gfx90a", 110, 1.7, {"f16": 191.5, "bf16": 191.5, "i8": 191.5, "f32": 47.9, "f64": 47.9}),
+        ("gfx942", 304, 2.1, {"f16": 1307, "bf16": 1307, "fp8": 2615, "i8": 2615, "xf32": 654, "f32": 163, "f64": 163}),
+        ("gfx950", 256, 2.4, {"f16": 2517, "bf16": 2517, "i8": 5033, "f8f6f4": 10066, "f32": 157, "f64": 78.6}),
+    ],
+)
+def test_the_fastest_mfma_of_each_type_gives_the_data_sheets_peak(processor, units, gigahertz, peaks):
+    shapes = [row.matrix for row in table(processor).values() if row.matrix]
+    for inputs, peak in peaks.items():
+        rate = max(2 * s.m * s.n * s.k * s.blocks / (4 * s.passes) for s in shapes if s.a == inputs)
+        assert 4 * units * gigahertz * rate / 1000 == pytest.approx(peak, rel=0.005)
+
+
+@pytest.mark.parametrize("adds, trip", [(0, 32), (6, 32), (7, 36), (10, 48)])
+def test_a_32_cycle_mfma_hides_24_cycles_of_vector_work_on_gfx950(adds, trip):
+    starts = simulate(([mfma()] + [ADD] * adds) * 3).waves[0].starts
+    assert starts[2 * (adds + 1)] - starts[adds + 1] == trip
+
+
+def test_packed_f32_and_work_beside_an_f32_mfma_are_not_hidden():
+    packed = plain("v_pk_add_f32", vgpr(20, 2), vgpr(22, 2), vgpr(24, 2))
+    assert simulate([mfma(), packed]).waves[0].starts[1] == 32
+    assert simulate([mfma("v_mfma_f32_16x16x4_f32"), ADD]).waves[0].starts[1] == 32
+
+
+def test_waves_on_one_simd_overlap_only_on_different_units():
+    scalar = plain("s_add_u32", sgpr(0), sgpr(0), 1)
+    others = [[]] * 3
+    assert simulate([ADD] * 100, *others, [scalar] * 100).cycles == 404
+    assert simulate([ADD] * 100, *others, [ADD] * 100).cycles == 804
+    assert simulate(*[[ADD] * 100] * 4).cycles == 404
+
+
+def test_priority_wins_the_matrix_unit_from_an_older_wave():
+    def ends(priority):
+        low, high = ([plain("s_setprio", n)] + [mfma()] * 10 for n in (0, priority))
+        waves = simulate(low, [], [], [], high).waves
+        return waves[0].starts[-1], waves[4].starts[-1]
+
+    assert ends(0) == ends(1)[::-1]
+    assert ends(0)[0] < ends(0)[1]
+
+
+def test_a_barrier_holds_a_wave_until_the_slowest_comes():
+    barrier = plain("s_barrier")
+    fast, slow = simulate([barrier], [ADD] * 50 + [barrier]).waves
+    assert fast.starts[0] == slow.starts[-2] == 200
+    assert CAUSES[fast.causes[0]] == "barrier"
+
+
+def test_loads_are_limited_by_latency_then_by_the_l1_then_by_bandwidth():
+    def cycles(loads, stride, sector_cycles):
+        load = Instruction(ISA["global_load_dwordx4"], (vgpr(4, 4), vgpr(0, 2), None)), [(LANES * stride, ALL)]
+        return simulate([load] * loads + [plain("s_waitcnt", vmcnt=0)], sector_cycles=sector_cycles).cycles
+
+    assert cycles(1, 16, 0) == costs.VECTOR_MEMORY_LATENCY + 16 + 8
+    assert [cycles(200, *case) - cycles(100, *case) for case in [(16, 0), (256, 0), (16, 5)]] == [1600, 6400, 8000]
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_every_instruction_has_a_cost(processor):
+    for row in table(processor).values():
+        instruction = Instruction(row, (0,))
+        assert costs.latency(instruction) >= costs.issue_cycles(instruction) >= costs.ISSUE
+        assert costs.pipe_cycles(instruction) >= costs.vector_cycles(instruction)
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_occupancy_is_what_llvm_reports(processor):
+    cases = list(itertools.product([(10, 0), (64, 0), (65, 0), (100, 29), (255, 255)], [20, 95], [1, 4096, 7000]))
+    source = ""
+    for n, ((v, a), s, words) in enumerate(cases):
+        clobbers = f'"v{v}", "s{s}"' + f', "a{a}"' * bool(a)
+        source += f"kernel __attribute__((reqd_work_group_size(256, 1, 1))) void k{n}()"
+        source += f'{{ local int x[{words}]; __asm volatile("" :: "v"(x) : {clobbers}); }}\n'
+    options = ["-target", llvm.TRIPLE, f"-mcpu={processor}", "-nogpulib", "-cl-no-stdinc", "-O2"]
+    text = llvm.run(llvm.tool("clang"), *options, "-x", "cl", "-S", "-", "-o", "-", stdin=source.encode()).decode()
+    kernels = [Kernel("k", [], (), v + 1, a and a + 1, s + 1, lds_bytes=4 * words) for (v, a), s, words in cases]
+    reported = [int(waves) for waves in re.findall(r"; Occupancy: (\d+)", text)]
+    assert [occupancy(kernel, processor, 256).waves_per_simd for kernel in kernels] == reported
+
+
+def test_lds_is_allocated_in_units():
+    assert occupancy(Kernel("k", [], lds_bytes=32 << 10), "gfx950", 64)[::2] == (4, "LDS")
