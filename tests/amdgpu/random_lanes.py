@@ -61,7 +61,9 @@ class RandomLanes(Lanes):
         return [self.pick(kind, uniform) for _ in range(count)]
 
     def grow(self, steps):
-        makers = [self.integer] * 6 + [self.real] * 3 + [self.condition, self.choice] * 2
+        makers = (
+            [self.integer] * 6 + [self.real, self.real, self.reals_side_by_side] + [self.condition, self.choice] * 2
+        )
         makers += [self.conversion, self.narrow, self.words, self.words, self.access, self.access, self.exchange]
         if self.workgroup % 64 == 0:
             makers += [self.product, self.product, self.shuffle]
@@ -84,6 +86,17 @@ class RandomLanes(Lanes):
     def real(self):
         op = self.random.choice((*ARITHMETIC, ops.NEGATIVE, ops.ABSOLUTE, ops.FMIN, ops.FMAX, ops.FLOOR))
         self.keep(self.apply(op, *self.operands(self.random.choice(REALS), op.arity)))
+
+    def reals_side_by_side(self):
+        """What packed instructions do. The words stay small, because the bits of a NaN are not agreed on."""
+        random, data = self.random, np.random.default_rng(len(self.given))
+        vector = self.input(data.integers(-9, 9, (self.count, 4)).astype(F32).view(U32))
+        rows = [[self.extract(vector, word, F32) for word in range(4)]]
+        for _ in range(3):
+            op = random.choice((*ARITHMETIC, ops.FMA, ops.NEGATIVE))
+            shared = [[random.choice((self.pick(F32), rows[-1][1]))] * 4 for _ in range(op.arity)]
+            operands = [random.choice((*rows, rows[-1], rows[0][::-1], each)) for each in shared]
+            rows.append([self.keep(self.apply(op, *args)) for args in zip(*operands, strict=True)])
 
     def condition(self):
         if self.random.random() < 0.4:

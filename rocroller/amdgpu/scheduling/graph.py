@@ -32,7 +32,7 @@ def _timing(row: Row) -> Timing:
     busy = 0 if pipe == ALU else costs.pipe_cycles(instruction) * (1 if pipe == MATRIX else SIMDS)
     if row.unit is Unit.VALU and any(row.slots[n].takes == "s" for n in row.writes):
         latency = max(latency, _AFTER_WAIT_STATES)
-    elif "trans" in row.traits:
+    elif "trans" in row.traits or row.name.startswith("v_pk_"):
         latency += costs.ISSUE
     return Timing(pipe, issue, busy, latency)
 

@@ -8,7 +8,7 @@ from rocroller.amdgpu.selection.conditions import set_scc
 from rocroller.amdgpu.selection.emitter import Scope
 from rocroller.amdgpu.selection.facts import constant_of, word_count
 from rocroller.amdgpu.selection.selector import Selector, rule
-from rocroller.amdgpu.virtual import ESSENTIAL, Block, Value, Word, words_in
+from rocroller.amdgpu.virtual import ESSENTIAL, Block, Value, Word, bind, make_op, words_in
 from rocroller.ir import ops
 from rocroller.ir.nodes import Node, Region
 
@@ -19,6 +19,8 @@ def _variables(s: Selector, nodes: Sequence[Node], depth: int) -> list[Word]:
     for node in nodes:
         file = "s" if s.facts.is_uniform(node) else "v"
         words = tuple([Word(file, depth) for _ in range(word_count(node))])
+        if node.shape:
+            bind(words)
         s.values[node] = words if len(words) > 1 else words[0]
         variables += words
     return variables
@@ -108,7 +110,13 @@ def _repeat(s: Selector, variables: list[Word], body: Region, head: Block) -> No
     else:
         del s.code[start:]
         _assign(s, variables, sources, 2 * head.loops + 1)
-        s.code += test
+        # Reading the variables ends their sources' lives at the moves, which can then vanish.
+        names = {
+            old: new for new, old in zip(variables, sources, strict=True) if type(old) is Word and old.file == new.file
+        }
+        for op in test:
+            s.code.append(make_op(op.row, [names.get(x, x) for x in op.operands], op.modifiers, op.line, op.accesses))
+            s.code[-1].glued = op.glued
 
 
 @rule(ops.BRANCH)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rocroller.amdgpu.machine import PRESERVE
 from rocroller.amdgpu.selection.emitter import Emitter, in_vgpr
 from rocroller.amdgpu.selection.facts import constant_of
 from rocroller.amdgpu.selection.floats import with_signs
@@ -15,6 +16,7 @@ from rocroller.ir import dtypes, ops
 from rocroller.ir.nodes import Node
 
 _HIGH_HALF = 5  # as SDWA selects it
+_INTO_HIGH_HALF = {"dst_sel": _HIGH_HALF, "dst_unused": PRESERVE}
 _EXTENDING_LOADS = (ops.GLOBAL_LOAD, ops.SHARED_LOAD)
 _PAIR_CONVERSIONS = {dtypes.float16: "v_cvt_pk_f16_f32", dtypes.bfloat16: "v_cvt_pk_bf16_f32"}
 
@@ -56,8 +58,14 @@ def _permuted(e: Emitter, sources: Sequence[tuple[Value, int]]) -> Value:
 @rule(ops.PACK)
 def _pack(s: Selector, node: Node) -> Value:
     dtype = node.args[0].dtype
-    if _PAIR_CONVERSIONS.get(dtype) in s.isa and all(arg.op is ops.CAST for arg in node.args):
-        return with_signs(s, _PAIR_CONVERSIONS[dtype], [arg.args[0] for arg in node.args])
+    if dtype in _PAIR_CONVERSIONS and all(arg.op is ops.CAST for arg in node.args):
+        if _PAIR_CONVERSIONS[dtype] in s.isa:
+            return with_signs(s, _PAIR_CONVERSIONS[dtype], [arg.args[0] for arg in node.args])
+        low, high = (s.values[arg.args[0]] for arg in node.args)
+        if in_vgpr(high):
+            word = s.valu("v_cvt_f16_f32", low)
+            s.emit("v_cvt_f16_f32", (word, high), _INTO_HIGH_HALF).reads = high, word
+            return word
     places = [locate(s, arg) for arg in node.args]
     return _permuted(s, [(word, first + n) for word, first in places for n in range(dtype.itemsize)])
 

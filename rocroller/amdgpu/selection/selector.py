@@ -8,6 +8,7 @@ from typing import TypeAlias
 from rocroller.amdgpu.machine import MOST_PRELOADED, Argument
 from rocroller.amdgpu.selection.emitter import Emitter
 from rocroller.amdgpu.selection.facts import Facts
+from rocroller.amdgpu.selection.pairs import find_pairs, select_pair
 from rocroller.amdgpu.virtual import Value, Word, bind
 from rocroller.ir.errors import CompilerBug
 from rocroller.ir.nodes import Buffer, Node, Region
@@ -60,15 +61,19 @@ class Selector(Emitter):
         self.uses = self.facts.uses
         self.values: dict[Node, Value] = {}
         self.uniform_conditions: set[Node] = set()  # whose masks are all ones or all zeros
+        self.paired: set[Node] = set()
         self.addresses: dict[Buffer, Value] = {}
 
     def select(self, region: Region) -> None:
-        values = self.values
+        values, pairs = self.values, find_pairs(self, region)
+        self.paired.update(pairs, pairs.values())
+        paired = self.paired
         for node in region.body:
             self.line = node.line
-            if node.op not in RULES:
-                raise unselectable(node)
-            values[node] = RULES[node.op](self, node)
+            if node not in paired:
+                values[node] = RULES.get(node.op, _refuse)(self, node)
+            elif node in pairs:
+                select_pair(self, node, pairs[node])
 
     def operands(self, node: Node) -> list[Value]:
         values = self.values
@@ -103,3 +108,7 @@ class Selector(Emitter):
 def unselectable(node: Node) -> Exception:
     types = ", ".join(str(arg.dtype) for arg in node.args)
     return CompilerBug.at(f"No instruction computes {node.dtype} by {node.op}({types}).", node.line)
+
+
+def _refuse(_: Selector, node: Node) -> Value:
+    raise unselectable(node)

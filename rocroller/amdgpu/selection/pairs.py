@@ -1,0 +1,92 @@
+"""Packed float32 arithmetic: one instruction for the same operation on two adjacent words.
+
+Pairs start at the words of a vector, and spread to the results of paired operations. The second of a pair so depends
+on nothing that the first does not, and both are computed in the place of the first."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from rocroller.amdgpu.costs import excludes_mfma
+from rocroller.amdgpu.isa.constants import is_inline
+from rocroller.amdgpu.virtual import Value, Word, is_scalar
+from rocroller.ir import dtypes, ops
+from rocroller.ir.nodes import Node, Region
+
+if TYPE_CHECKING:
+    from rocroller.amdgpu.selection.selector import Selector
+
+_PACKED = {ops.ADD: "v_pk_add_f32", ops.SUBTRACT: "v_pk_add_f32", ops.MULTIPLY: "v_pk_mul_f32", ops.FMA: "v_pk_fma_f32"}
+
+
+def _unsigned(node: Node) -> Node:
+    return node.args[0] if node.op is ops.NEGATIVE else node
+
+
+def find_pairs(s: Selector, region: Region) -> dict[Node, Node]:
+    """The second of each pair in a region, by its first."""
+    candidates = [node for node in region.body if node.op in _PACKED and node.dtype == dtypes.float32]
+    if len(candidates) < 2 or (excludes_mfma(s.isa["v_pk_add_f32"]) and _loops_on_products(s, region)):
+        return {}
+    pairs: dict[Node, Node] = {}
+    firsts: dict[Node, Node] = {}  # by the second
+    waiting: dict[Hashable, tuple[Node, int]] = {}
+    for node in candidates:
+        key: list[Hashable] = [node.op]
+        upper = 0  # a bit for each operand that is the upper word of its pair
+        for arg in node.args:
+            if arg.op is ops.NEGATIVE:
+                key.append(ops.NEGATIVE)
+                arg = arg.args[0]
+            if arg.op is ops.EXTRACT and arg.args[0].op is not ops.VECTOR:
+                word = arg.attrs["word"]
+                key += arg.args[0], word >> 1
+                upper = upper << 1 | word & 1
+            else:
+                key.append(firsts.get(arg, arg))
+                upper = upper << 1 | (arg in firsts)
+        first, first_upper = waiting.setdefault(shared := tuple(key), (node, upper))
+        if upper != first_upper and not first_upper & ~upper:
+            pairs[first], firsts[node] = node, first
+            del waiting[shared]
+    return pairs
+
+
+def _loops_on_products(s: Selector, region: Region) -> bool:
+    return s.scopes[s.depth].block.loops > 0 and any(node.op is ops.MMA for node in region.body)
+
+
+def _word(s: Selector, node: Node) -> Value:
+    """Selection may not have reached the EXTRACT yet."""
+    return s.values[node.args[0]][node.attrs["word"]] if node not in s.values else s.values[node]
+
+
+def _repeated(s: Selector, value: Value, file: str) -> tuple[Value, int]:
+    """An operand that holds the value, and which of its halves does."""
+    if type(value) is Word and value.file == file and value.group and value.index | 1 < len(value.group):
+        return value.group[value.index & ~1 :][:2], value.index & 1
+    return s.held(file, (value, value)), 0
+
+
+def select_pair(s: Selector, first: Node, second: Node) -> None:
+    operands: list[Value] = []
+    negated, op_sel, op_sel_hi = 0b10 * (first.op is ops.SUBTRACT), 0, 7
+    file = "s"  # until the constant bus is taken
+    for n, (a, b) in enumerate(zip(first.args, second.args, strict=True)):
+        negated ^= (a.op is ops.NEGATIVE) << n
+        low, high = _word(s, _unsigned(a)), _word(s, _unsigned(b))
+        if low != high:
+            operands.append(s.held("v", (low, high)))
+            continue
+        if type(low) is int and is_inline(low, "pk_f32"):
+            operand, half = low, 0
+        elif is_scalar(low):
+            (operand, half), file = _repeated(s, low, file), "v"
+        else:
+            operand, half = _repeated(s, low, "v")
+        operands.append(operand)
+        op_sel, op_sel_hi = op_sel | half << n, op_sel_hi ^ (1 - half) << n
+    result = s.values[first], s.values[second] = s.new("v", 2)
+    modifiers = {"neg": negated, "neg_hi": negated, "op_sel": op_sel, "op_sel_hi": op_sel_hi}
+    s.emit(_PACKED[first.op], (result, *operands), modifiers if negated or op_sel or op_sel_hi != 7 else {})
