@@ -24,8 +24,9 @@ from rocroller.ir.errors import (
 from rocroller.runtime.arrays import Array
 from rocroller.runtime.devices import device, synchronize
 from rocroller.runtime.frameworks import asarray
+from rocroller.tools.profiling import profile
 
-__all__ = ["Array", "Compiled", "Config", "Kernel", "asarray", "device", "kernel", "spec", "synchronize"]
+__all__ = ["Array", "Compiled", "Config", "Kernel", "asarray", "device", "kernel", "profile", "spec", "synchronize"]
 __all__ += ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 __all__ += ["bfloat16", "float16", "float32", "float64"]
 __all__ += ["Error", "GuardError", "ResourceError", "TargetError", "TraceError"]

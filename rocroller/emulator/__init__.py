@@ -2,5 +2,6 @@
 
 from rocroller.emulator.launch import run
 from rocroller.emulator.memory import Blank
+from rocroller.emulator.profiling.profiler import profile
 
-__all__ = ["Blank", "run"]
+__all__ = ["Blank", "profile", "run"]

@@ -25,16 +25,16 @@ def profile(
     """Model the cycles that a call would take on an AMD GPU, by default gfx942. No GPU is needed.
 
     Any array may be an `rr.spec`, which reads as zeros. No argument is changed."""
-    from rocroller.emulator.profiling.profiler import profile_launch
+    from rocroller.emulator.profiling.profiler import profile as profile_launch
     from rocroller.emulator.profiling.report import Profile
 
     compiled = _compiled(kernel, args, kwargs, target)
     launches = compiled.launches(*args, **kwargs)
     modelled = {
-        key: profile_launch(compiled.code_object, each.kernel, each.grid, each.workgroup, _emulated(each.args), 0)
+        key: profile_launch(compiled.code_object, each.kernel, each.grid, each.workgroup, _emulated(each.args))
         for key, each in {_identity(launch): launch for launch in launches}.items()
     }
-    return Profile(tuple(found for launch in launches if (found := modelled[_identity(launch)])))
+    return Profile(tuple(found for launch in launches for found in modelled[_identity(launch)].launches))
 
 
 def _compiled(kernel: object, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None) -> Compiled:

@@ -9,13 +9,13 @@ import pytest
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.encode import encode
 from rocroller.amdgpu.isa import table
-from rocroller.amdgpu.isa.rows import PROCESSORS
-from rocroller.amdgpu.machine import Instruction, Kernel
+from rocroller.amdgpu.isa.rows import PROCESSORS, Unit
+from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import agpr, sgpr, vgpr
 from rocroller.amdgpu.timing.chips import occupancy
 from rocroller.amdgpu.timing.compute_unit import CAUSES, ComputeUnit
 from rocroller.amdgpu.timing.lds import bank_map
-from rocroller.amdgpu.timing.work import Work
+from rocroller.amdgpu.timing.work import Recorder
 from tests.judges import llvm
 
 ISA = table("gfx950")
@@ -49,7 +49,17 @@ ADD = plain("v_add_f32", vgpr(20), vgpr(21), vgpr(22))
 def simulate(*waves, processor="gfx950", sector_cycles=0.0):
     traces = [[*wave, plain("s_endpgm", processor=processor)] for wave in waves]
     encode(list(dict.fromkeys(instruction for trace in traces for instruction, _ in trace)))
-    return ComputeUnit(processor, [Work(traces)], 1, sector_cycles)
+    recorder = Recorder(1, len(traces))
+    for wave, trace in enumerate(traces):
+        recorder.select(np.arange(len(traces)).reshape(1, -1, 1) == wave)
+        for instruction, accesses in trace:
+            if not accesses:
+                recorder.plain(instruction)
+            elif instruction.row.unit is Unit.LDS:
+                recorder.lds(instruction, accesses)
+            else:
+                recorder.memory(instruction, accesses, costs.access_bytes(instruction.row))
+    return ComputeUnit(processor, recorder.works(), 1, sector_cycles)
 
 
 def durations(steps, waves=1):
@@ -213,10 +223,12 @@ def test_occupancy_is_what_llvm_reports(processor):
         source += f'{{ local int x[{words}]; __asm volatile("" :: "v"(x) : {clobbers}); }}\n'
     options = ["-target", llvm.TRIPLE, f"-mcpu={processor}", "-nogpulib", "-cl-no-stdinc", "-O2"]
     text = llvm.run(llvm.tool("clang"), *options, "-x", "cl", "-S", "-", "-o", "-", stdin=source.encode()).decode()
-    kernels = [Kernel("k", [], (), v + 1, a and a + 1, s + 1, lds_bytes=4 * words) for (v, a), s, words in cases]
-    reported = [int(waves) for waves in re.findall(r"; Occupancy: (\d+)", text)]
-    assert [occupancy(kernel, processor, 256).waves_per_simd for kernel in kernels] == reported
+    names = "TotalNumVgprs", "TotalNumSgprs", "LDSByteSize", "Occupancy"
+    notes = text.split("; Kernel info:")[1:]
+    *resources, reported = ([int(re.search(rf"; {name}: (\d+)", note)[1]) for note in notes] for name in names)
+    assert len(reported) == len(cases)
+    assert [occupancy(processor, 256, *each).waves_per_simd for each in zip(*resources, strict=True)] == reported
 
 
 def test_lds_is_allocated_in_units():
-    assert occupancy(Kernel("k", [], lds_bytes=32 << 10), "gfx950", 64)[::2] == (4, "LDS")
+    assert occupancy("gfx950", 64, 8, 16, 32 << 10)[::2] == (4, "LDS")

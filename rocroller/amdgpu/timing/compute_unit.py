@@ -29,6 +29,7 @@ CAUSES = (
     "barrier",
 )
 _MATRIX, _VECTOR, _SLOT, _LDS_QUEUE, _LDS_WAIT, _MEMORY_QUEUE, _MEMORY_WAIT, _SCALAR_WAIT, _BARRIER = range(len(CAUSES))
+WAITS = CAUSES[_LDS_QUEUE:]  # the causes that leave the wave's own SIMD idle
 MEMORY_QUEUE = 16  # assumed: vector memory instructions that may wait for the L1
 
 
@@ -46,7 +47,20 @@ class _Simd:
 class Wave:
     """`starts` has the cycle at which each operation issued, and `causes` what held it up, if anything did."""
 
-    __slots__ = ("born", "cause", "causes", "group", "lgkm", "number", "operations", "priority", "scalar", "simd", "starts", "vm")  # fmt: skip
+    __slots__ = (
+        "born",
+        "cause",
+        "causes",
+        "group",
+        "lgkm",
+        "number",
+        "operations",
+        "priority",
+        "scalar",
+        "simd",
+        "starts",
+        "vm",
+    )
 
     def __init__(self, number: int, operations: list[Operation], group: list[Wave], simd: int, born: int) -> None:
         self.number = number
@@ -89,7 +103,7 @@ class ComputeUnit:
 
     def _dispatch(self, now: int) -> None:
         group: list[Wave] = []
-        for operations in self._waiting.popleft().waves:
+        for operations in self._waiting.popleft().programs:
             simd = min(range(SIMDS), key=lambda n: self.simds[n].waves)
             self.simds[simd].waves += 1
             group.append(Wave(len(self.waves), operations, group, simd, now))
@@ -108,7 +122,8 @@ class ComputeUnit:
             self._wait,
             self._barrier,
             self._priority,
-            lambda *_: 0,
+            self._needs_no_unit,
+            self._needs_no_unit,
         )
         ready, waves, simds = self._ready, self.waves, self.simds
         while ready:
@@ -227,4 +242,8 @@ class ComputeUnit:
     @staticmethod
     def _priority(wave: Wave, _: _Simd, operation: Operation, __: int) -> int:
         wave.priority = operation.first
+        return 0
+
+    @staticmethod
+    def _needs_no_unit(*_: object) -> int:
         return 0

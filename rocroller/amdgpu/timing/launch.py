@@ -5,25 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Instruction, Kernel
 from rocroller.amdgpu.targets import SIMDS, TARGETS
 from rocroller.amdgpu.timing.chips import CHIPS, Occupancy
-from rocroller.amdgpu.timing.compute_unit import CAUSES, ComputeUnit, Wave
+from rocroller.amdgpu.timing.compute_unit import CAUSES, WAITS, ComputeUnit, Wave
 from rocroller.amdgpu.timing.lds import BankMap
-from rocroller.amdgpu.timing.work import MATRIX, Work
+from rocroller.amdgpu.timing.work import MATRIX, Integers, Work
 
 _OPERATIONS_SIMULATED = 100_000  # or as many as one round of resident workgroups has
 _SATURATED = 0.6  # a unit busier than this is named as the bound; below it, latency is
-Integers = NDArray[np.int64]
 
 
 class Timeline(NamedTuple):
@@ -60,8 +57,8 @@ class InstructionProfile(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class KernelProfile:
-    """The model's account of one launch of one kernel. Every figure is modelled, none measured."""
+class Sample:
+    """A launch, and what a few of its workgroups did."""
 
     kernel: Kernel
     processor: str
@@ -69,6 +66,16 @@ class KernelProfile:
     workgroup_size: int
     lds_bytes: int
     occupancy: Occupancy
+    works: Sequence[Work]
+    bank_maps: dict[int, BankMap]  # each LDS instruction's worst, by its address
+    arrays: Sequence[tuple[int, int]]  # the extents of the memory that they may touch
+    skipped_waits: bool  # a workgroup waited for one that was not traced, and was let through
+
+
+@dataclass(frozen=True, eq=False)
+class KernelProfile(Sample):
+    """The model's account of one launch of one kernel. Every figure is modelled, none measured."""
+
     cycles: int  # from the first workgroup's start to the last one's end
     matrix_utilization: float  # in the hot loop, or in the whole kernel if no loop has an MFMA
     hot_loop: tuple[int, int] | None  # the addresses of its first and last instructions
@@ -78,8 +85,6 @@ class KernelProfile:
     traffic: Traffic
     instructions: list[InstructionProfile]
     timelines: list[Timeline]
-    bank_maps: dict[int, BankMap]  # each LDS instruction's worst, by its address
-    workgroups_traced: int
 
     @property
     def bound(self) -> str:
@@ -87,8 +92,8 @@ class KernelProfile:
         busiest = max(self.utilization, key=self.utilization.__getitem__)
         if self.utilization[busiest] >= _SATURATED:
             return busiest
-        worst = max(self.stalls, key=self.stalls.__getitem__)
-        return f"latency ({worst})" if sum(self.stalls.values()) > 0.5 else "instruction issue"
+        waits = {cause: self.stalls[cause] for cause in WAITS}
+        return f"latency ({max(waits, key=waits.__getitem__)})" if sum(waits.values()) > 0.5 else "instruction issue"
 
 
 def _traffic(works: Sequence[Work], workgroups: int, arrays: Sequence[tuple[int, int]]) -> Traffic:
@@ -138,14 +143,15 @@ def _hot_loop(kernel: Kernel, timelines: Sequence[Timeline]) -> tuple[int, int] 
     return None if hottest and not weights[hottest][0] and matrix.any() else hottest
 
 
-def _matrix_utilization(timelines: Sequence[Timeline], loop: tuple[int, int] | None) -> float:
+def _matrix_utilization(timelines: Sequence[Timeline], loop: tuple[int, int] | None, until: int) -> float:
     """The matrix cycles of the loop's instructions, over the time for which their SIMDs had a wave in the loop."""
+    head, latch = loop or (-math.inf, math.inf)
     busy = elapsed = 0
     for simd in range(SIMDS):
         spans = []
         for line in timelines:
             if line.simd == simd:
-                inside = (line.addresses >= loop[0]) & (line.addresses <= loop[1]) if loop else slice(None)
+                inside = (line.addresses >= head) & (line.addresses <= latch) & (line.starts < until)
                 ends = line.starts + np.maximum(line.issue, line.matrix)
                 spans.append(np.stack([line.starts - line.stalls, ends])[:, inside])
                 busy += int(line.matrix[inside].sum())
@@ -153,7 +159,7 @@ def _matrix_utilization(timelines: Sequence[Timeline], loop: tuple[int, int] | N
             starts, ends = (joined := np.concatenate(spans, axis=1))[:, np.argsort(joined[0])]
             covered = np.maximum.accumulate(np.append(0, ends))[:-1]
             elapsed += int(np.maximum(ends - np.maximum(starts, covered), 0).sum())
-    return busy / elapsed
+    return busy / max(elapsed, 1)
 
 
 def _by_instruction(kernel: Kernel, timelines: Sequence[Timeline]) -> tuple[list[InstructionProfile], dict[str, float]]:
@@ -175,39 +181,33 @@ def _by_instruction(kernel: Kernel, timelines: Sequence[Timeline]) -> tuple[list
     return profiles, shares
 
 
-def _simulate(processor: str, works: Sequence[Work], share: int, resident: int, sector_cycles: float) -> ComputeUnit:
-    """The samples in turn, longest first, for as many rounds as are affordable; the last is as full as the real last."""
-    distinct = sorted(works, key=lambda work: -work.length)
-    if len({(work.length, work.sectors) for work in works}) == 1:
-        del distinct[1:]
-    wanted = max(_OPERATIONS_SIMULATED // distinct[0].length, len(distinct), resident)
+def _queue(works: Sequence[Work], share: int, resident: int) -> list[Work]:
+    """As many of a compute unit's workgroups as are affordable, with the last round as full as the real last.
+
+    They are spread evenly over the samples from the longest down, so one alone is the longest."""
+    ranked = sorted(works, key=lambda work: (-work.length, -work.sectors))
+    wanted = max(_OPERATIONS_SIMULATED // ranked[0].length, resident)
     count = min(share, wanted + (share - wanted) % resident)
-    return ComputeUnit(processor, list(islice(cycle(distinct), count)), resident, sector_cycles)
+    if count <= len(ranked):
+        return [ranked[round(place)] for place in np.linspace(0, len(ranked) - 1, count)]
+    return [ranked[n % len(ranked)] for n in range(count)]
 
 
-def model_launch(
-    kernel: Kernel,
-    processor: str,
-    workgroups: int,
-    workgroup_size: int,
-    lds_bytes: int,
-    fit: Occupancy,
-    works: Sequence[Work],
-    arrays: Sequence[tuple[int, int]],
-) -> KernelProfile:
-    """`works` are samples of the launch's workgroups, and `arrays` the extents of the memory that they may touch.
+def model_launch(sample: Sample) -> KernelProfile:
+    """The compute unit with the most workgroups decides.
 
-    The compute unit with the most workgroups decides. A long launch is simulated in part, and the rest goes at the pace
-    that the unit kept while it was full."""
-    chip, units = CHIPS[processor], TARGETS[processor].compute_units
+    A long launch is simulated in part, and the rest goes at the pace that the unit kept while it was full."""
+    kernel, works, workgroups = sample.kernel, sample.works, sample.workgroups
+    chip, units = CHIPS[sample.processor], TARGETS[sample.processor].compute_units
     share = -(-workgroups // units)
-    traffic = _traffic(works, workgroups, arrays)
+    traffic = _traffic(works, workgroups, sample.arrays)
     # What a sector asked of the L1 costs on average beyond it, in this compute unit's part of each bandwidth.
     l2_cycles = traffic.l2 / chip.l2_bandwidth
     memory_cycles = traffic.memory / chip.memory_bandwidth * workgroups / share
     sector_cycles = max(l2_cycles, memory_cycles) * costs.SECTOR / max(traffic.l1, 1)
 
-    unit = _simulate(processor, works, share, fit.workgroups, sector_cycles)
+    resident = sample.occupancy.workgroups
+    unit = ComputeUnit(sample.processor, _queue(works, share, resident), resident, sector_cycles)
     timelines = [_timeline(wave, len(works[0].waves)) for wave in unit.waves]
     simulated = sum(len(line.starts) for line in timelines)
     is_complete = len(timelines) == share * len(works[0].waves)
@@ -224,16 +224,10 @@ def model_launch(
     cycles = math.ceil(max(unit.cycles + (scale - 1) * simulated * pace, *busy.values()))
     hot_loop = _hot_loop(kernel, timelines)
     instructions, stalls = _by_instruction(kernel, timelines)
-    bank_maps = [item for work in works for item in work.worst_bank_maps.items()]
     return KernelProfile(
-        kernel=kernel,
-        processor=processor,
-        workgroups=workgroups,
-        workgroup_size=workgroup_size,
-        lds_bytes=lds_bytes,
-        occupancy=fit,
+        **vars(sample),
         cycles=cycles,
-        matrix_utilization=_matrix_utilization(timelines, hot_loop),
+        matrix_utilization=_matrix_utilization(timelines, hot_loop, unit.cycles if is_complete else unit.full_until),
         hot_loop=hot_loop,
         bank_conflicts=round(sum(int(line.conflicts.sum()) for line in timelines) * scale),
         stalls=stalls,
@@ -241,6 +235,4 @@ def model_launch(
         traffic=traffic,
         instructions=instructions,
         timelines=timelines,
-        bank_maps=dict(sorted(bank_maps, key=lambda item: item[1].conflicts)),
-        workgroups_traced=len(works),
     )

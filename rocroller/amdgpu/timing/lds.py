@@ -5,8 +5,10 @@ The queues are those of rocRoller's model. The banks serve the groups of lanes t
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from rocroller.amdgpu import costs
@@ -14,23 +16,31 @@ from rocroller.amdgpu.isa.rows import Row
 from rocroller.amdgpu.targets import TARGETS
 from rocroller.ir.target import BankPhases
 
-COMMAND_QUEUE = 8  # rocRoller
-DATA_QUEUE = {"gfx90a": 16, "gfx942": 10, "gfx950": 10}  # rocRoller
+COMMAND_QUEUE = 8  # rocRoller: the instructions that may wait at a port
+DATA_QUEUE = {"gfx90a": 16, "gfx942": 10, "gfx950": 10}  # rocRoller: their addresses and dwords of data
+
+
+class Access(NamedTuple):
+    """Each lane's byte address and whether it takes part. The last axis is the lane; any others are waves."""
+
+    at: NDArray[Any]
+    active: NDArray[Any]
 
 
 class BankMap(NamedTuple):
-    """For each phase of an access and each bank, the lanes that ask it for something; lanes that share a dword are in
-    one list. A phase takes as many cycles as its busiest bank has lists."""
+    """What the banks make of an instruction. A phase takes as many cycles as its busiest bank has requests."""
 
-    phases: list[list[list[list[int]]]]
-
-    @property
-    def cycles(self) -> int:
-        return sum(max(1, *map(len, banks)) for banks in self.phases)
+    requests: NDArray[np.int64]  # over (..., phase, bank)
+    lanes: NDArray[np.int64]  # over (phase, dword): the lane that wants each dword
+    banks: NDArray[np.int64]  # over (..., phase, dword): the bank that has it, or -1 if the lane is idle
 
     @property
-    def conflicts(self) -> int:
-        return self.cycles - len(self.phases)
+    def cycles(self) -> Any:
+        return np.maximum(self.requests.max(axis=-1), 1).sum(axis=-1)
+
+    @property
+    def conflicts(self) -> Any:
+        return self.cycles - len(self.lanes)
 
 
 def _phases(row: Row) -> BankPhases:
@@ -41,20 +51,18 @@ def _phases(row: Row) -> BankPhases:
     return TARGETS["gfx942"].read_phases[16] if size == 12 else target.read_phases[size]
 
 
-def bank_map(row: Row, accesses: list[tuple[NDArray[Any], NDArray[Any]]]) -> BankMap:
-    """`accesses` has each lane's byte address and whether it is active: twice for ds_read2 and ds_write2."""
-    phases, dwords = _phases(row), max(costs.access_bytes(row) // 4, 1)
-    shares = "atomic" not in row.traits
-    found = []
-    for addresses, active in accesses:
-        first_dwords, is_active = (addresses // 4).tolist(), active.tolist()
-        for group in phases.groups:
-            banks: list[dict[int, list[int]]] = [{} for _ in range(phases.banks)]
-            for lane in group:
-                for dword in range(first_dwords[lane], first_dwords[lane] + dwords) if is_active[lane] else ():
-                    banks[dword % phases.banks].setdefault(dword if shares else lane, []).append(lane)
-            found.append([list(bank.values()) for bank in banks])
-    return BankMap(found)
+def bank_map(row: Row, accesses: Sequence[Access]) -> BankMap:
+    """ds_read2 and ds_write2 make two accesses. Lanes that want the same dword share a request, except in an atomic."""
+    phases, width = _phases(row), max(costs.access_bytes(row) // 4, 1)
+    lanes = np.repeat(phases.groups, width, axis=1)
+    within = np.arange(lanes.shape[1]) % width
+    dwords = np.concatenate([np.where(on[..., lanes], at[..., lanes] // 4 + within, -1) for at, on in accesses], -2)
+    asked = np.sort(dwords)
+    counts = asked >= 0 if "atomic" in row.traits else np.diff(asked, prepend=-1) > 0
+    origins = phases.banks * np.arange(asked[..., 0].size).reshape(*asked.shape[:-1], 1)
+    requests = np.bincount((origins + asked % phases.banks)[counts], minlength=origins.size * phases.banks)
+    banks = np.where(dwords < 0, -1, dwords % phases.banks)
+    return BankMap(requests.reshape(*asked.shape[:-1], -1), np.tile(lanes, (len(accesses), 1)), banks)
 
 
 class Banks:

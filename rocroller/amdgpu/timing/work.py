@@ -1,8 +1,10 @@
-"""What the waves of one workgroup executed, reduced to what their timing depends on."""
+"""What the waves of some workgroups executed, reduced to what their timing depends on."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +13,23 @@ from numpy.typing import NDArray
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Instruction
-from rocroller.amdgpu.timing.lds import BankMap, bank_map
+from rocroller.amdgpu.targets import WAVE
+from rocroller.amdgpu.timing.lds import Access, BankMap, bank_map
 
-Accesses = list[tuple[NDArray[Any], NDArray[Any]]]  # each lane's byte address, and whether it takes part
-WaveTrace = Sequence[tuple[Instruction, Accesses]]
+Integers = NDArray[np.integer[Any]]
+_SECTORS_BETWEEN_MERGES = 1 << 22
 
 # How the compute unit treats an operation.
-VALU, MATRIX, SCALAR, SCALAR_LOAD, LDS, VECTOR_MEMORY, WAIT, BARRIER, PRIORITY, IDLE = range(10)
-_BY_UNIT = {Unit.VALU: VALU, Unit.MATRIX: MATRIX, Unit.SALU: SCALAR, Unit.SMEM: SCALAR_LOAD, Unit.LDS: LDS}
+VALU, MATRIX, SCALAR, SCALAR_LOAD, LDS, VECTOR_MEMORY, WAIT, BARRIER, PRIORITY, BRANCH, IDLE = range(11)
+_BY_UNIT = {
+    Unit.VALU: VALU,
+    Unit.MATRIX: MATRIX,
+    Unit.SALU: SCALAR,
+    Unit.SMEM: SCALAR_LOAD,
+    Unit.LDS: LDS,
+    Unit.VMEM: VECTOR_MEMORY,
+    Unit.BRANCH: BRANCH,
+}
 _BY_NAME = {"s_waitcnt": WAIT, "s_barrier": BARRIER, "s_setprio": PRIORITY}
 
 
@@ -44,7 +55,7 @@ class Operation(NamedTuple):
 def _operation(instruction: Instruction) -> Operation:
     """As far as the instruction alone decides."""
     row = instruction.row
-    kind = VECTOR_MEMORY if row.unit is Unit.VMEM else _BY_UNIT.get(row.unit, _BY_NAME.get(row.name, IDLE))
+    kind = _BY_UNIT.get(row.unit, _BY_NAME.get(row.name, IDLE))
     first = second = 0
     if kind in (VALU, MATRIX):
         first = costs.vector_cycles(instruction)
@@ -52,7 +63,7 @@ def _operation(instruction: Instruction) -> Operation:
     elif kind == LDS:
         first = costs.pipe_cycles(instruction)
     elif kind == VECTOR_MEMORY and "to_lds" in row.traits:
-        second = 64 * max(costs.access_bytes(row), 4) // costs.LDS_READ_BYTES
+        second = WAVE * max(costs.access_bytes(row), 4) // costs.LDS_READ_BYTES
     elif kind == WAIT:
         first, second = instruction.modifier("vmcnt"), instruction.modifier("lgkmcnt")
     elif kind == PRIORITY:
@@ -61,63 +72,161 @@ def _operation(instruction: Instruction) -> Operation:
     return Operation(kind, costs.issue_cycles(instruction), first, second, data_dwords, 0, instruction.address)
 
 
+@dataclass(frozen=True, eq=False)
 class Work:
     """One workgroup. `loaded` and `stored` are the distinct sectors of memory that it touches, by number."""
 
-    def __init__(self, traces: Sequence[WaveTrace]) -> None:
-        self.worst_bank_maps: dict[int, BankMap] = {}  # by the instruction's address
-        self._plain: dict[Instruction, Operation] = {}
-        self._patterns: dict[tuple[object, ...], tuple[Operation, NDArray[np.int64]]] = {}
-        self._touched: tuple[list[NDArray[np.int64]], list[NDArray[np.int64]]] = [], []
-        self.waves = [self._reduce(trace) for trace in traces]
-        self.loaded, self.stored = (np.unique(np.concatenate([_NO_SECTORS, *parts])) for parts in self._touched)
-        self.sectors = sum(op.first for wave in self.waves for op in wave if op.kind == VECTOR_MEMORY)
-        self.length = sum(map(len, self.waves))
+    operations: Sequence[Operation]
+    waves: list[Integers]  # what each wave executed, as positions in `operations`
+    sectors: int  # that it asks of the L1, repeats included
+    loaded: Integers
+    stored: Integers
 
-    def _reduce(self, trace: WaveTrace) -> list[Operation]:
-        operations: list[Operation] = []
-        branch = None
-        for instruction, accesses in trace:
-            if branch is not None and instruction.address != branch.address + 4:
-                operations[-1] = branch._replace(issue=costs.BRANCH_TAKEN)
-            operation = self._plain.get(instruction) or self._plain.setdefault(instruction, _operation(instruction))
-            if accesses and operation.kind == LDS:
-                operation = self._in_lds(instruction, operation, accesses)
-            elif accesses and operation.kind == VECTOR_MEMORY:
-                operation = self._in_memory(instruction, operation, *accesses[0])
-            operations.append(operation)
-            branch = operation if instruction.row.unit is Unit.BRANCH else None
-        return operations
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.waves))
 
-    def _in_lds(self, instruction: Instruction, plain: Operation, accesses: Accesses) -> Operation:
-        key = instruction, *(part.tobytes() for access in accesses for part in access)
-        if key not in self._patterns:
-            banks = bank_map(instruction.row, accesses)
-            worst = self.worst_bank_maps.get(plain.address)
-            if worst is None or banks.conflicts > worst.conflicts:
-                self.worst_bank_maps[plain.address] = banks
-            self._patterns[key] = plain._replace(second=banks.cycles, conflicts=banks.conflicts), _NO_SECTORS
-        return self._patterns[key][0]
-
-    def _in_memory(
-        self, instruction: Instruction, plain: Operation, at: NDArray[Any], active: NDArray[Any]
-    ) -> Operation:
-        """A loop's accesses differ mostly by a whole number of sectors, so each pattern is worked out once."""
-        row, addresses = instruction.row, at[active].astype(np.int64)
-        if not len(addresses):
-            return plain
-        origin = int(addresses[0]) // costs.SECTOR
-        addresses -= origin * costs.SECTOR
-        key = instruction, addresses.tobytes()
-        if key not in self._patterns:
-            ends = addresses + costs.access_bytes(row) - 1
-            sectors = np.union1d(addresses // costs.SECTOR, ends // costs.SECTOR)
-            self._patterns[key] = plain._replace(first=len(sectors)), sectors
-        operation, sectors = self._patterns[key]
-        for parts, trait in zip(self._touched, ("load", "store"), strict=True):
-            if trait in row.traits:
-                parts.append(sectors + origin)
-        return operation
+    @cached_property
+    def programs(self) -> list[list[Operation]]:
+        return [[self.operations[n] for n in wave.tolist()] for wave in self.waves]
 
 
-_NO_SECTORS = np.zeros(0, np.int64)
+class _Sectors:
+    """A set of sectors for each workgroup."""
+
+    def __init__(self, groups: int) -> None:
+        self._groups = groups
+        self._keys = [np.zeros(0, np.int64)]
+        self._fresh = 0
+
+    def add(self, sectors: Integers, chosen: NDArray[np.bool_]) -> None:
+        self._keys.append((sectors * self._groups + np.arange(self._groups)[:, None, None])[chosen])
+        self._fresh += len(self._keys[-1])
+        if self._fresh > max(len(self._keys[0]), _SECTORS_BETWEEN_MERGES):
+            self._merge()
+
+    def _merge(self) -> None:
+        keys = np.sort(np.concatenate(self._keys))
+        self._keys, self._fresh = [keys[np.diff(keys, prepend=-1) > 0]], 0
+
+    def by_group(self) -> list[Integers]:
+        self._merge()
+        sectors, groups = np.divmod(self._keys[0], self._groups)
+        return [sectors[groups == group] for group in range(self._groups)]
+
+
+class Recorder:
+    """Notes the instructions of some workgroups whose waves take them together, and then makes a `Work` of each.
+
+    Arrays lie over (workgroup, wave, lane), and may have length 1 along any axis on which they do not vary."""
+
+    def __init__(self, groups: int, waves: int) -> None:
+        self.bank_maps: dict[int, BankMap] = {}  # the worst of each LDS instruction, by its address
+        self._shape = groups, waves
+        self._numbers: dict[Operation, int] = {}
+        self._plain = cache(_operation)
+        # A variant is an instruction with one pattern of costs. It has the number of an operation for each wave.
+        self._variants: list[Integers] = []
+        self._variant_of: dict[Hashable, int] = {}
+        self._steps: list[int] = []  # the variants, in the order that they ran
+        self._turns: list[tuple[int, Any]] = [(0, True)]  # from each of these steps on, the waves that ran
+        self._loaded, self._stored = _Sectors(groups), _Sectors(groups)
+        self._waiting_loops: set[tuple[int, int]] = set()
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def select(self, waves: NDArray[np.bool_] | None) -> None:
+        """The waves that take the next instructions: None for all."""
+        self._turns.append((len(self._steps), True if waves is None else waves[:, :, 0]))
+
+    def add_waiting_loop(self, head: int, latch: int) -> None:
+        """The trips of this loop only show the order in which the waves were run, so one stands for them all."""
+        self._waiting_loops.add((head, latch))
+
+    def plain(self, instruction: Instruction) -> None:
+        if instruction not in self._variant_of:
+            self._add_variant(instruction, np.zeros(1, int), lambda _: self._plain(instruction))
+        self._steps.append(self._variant_of[instruction])
+
+    def lds(self, instruction: Instruction, accesses: Sequence[Access]) -> None:
+        key = instruction, *((part.shape, hash(part.tobytes())) for access in accesses for part in access)
+        if key not in self._variant_of:
+            plain, banks = self._plain(instruction), bank_map(instruction.row, accesses)
+            cycles, phases = banks.cycles, len(banks.lanes)
+            self._add_variant(key, cycles, lambda cycles: plain._replace(second=cycles, conflicts=cycles - phases))
+            worst, before = np.unravel_index(cycles.argmax(), cycles.shape), self.bank_maps.get(instruction.address)
+            if before is None or cycles[worst] > before.cycles:
+                self.bank_maps[instruction.address] = BankMap(banks.requests[worst], banks.lanes, banks.banks[worst])
+        self._steps.append(self._variant_of[key])
+
+    def memory(self, instruction: Instruction, accesses: Sequence[Access], size: int) -> None:
+        """Each lane of each access moves `size` bytes."""
+        firsts = [np.where(active, at // costs.SECTOR, -1) for at, active in accesses]
+        lasts = [
+            np.where(active, (at + size - 1) // costs.SECTOR, -1)
+            for at, active in accesses
+            if (at & costs.SECTOR - 1).max() + size > costs.SECTOR
+        ]
+        sectors = np.concatenate([np.broadcast_to(each, (*self._shape, WAVE)) for each in firsts + lasts], axis=2)
+        sectors.sort()
+        distinct = np.diff(sectors, prepend=-1) > 0
+        for touched, trait in (self._loaded, "load"), (self._stored, "store"):
+            if trait in instruction.row.traits:
+                touched.add(sectors, distinct)
+        self._through_l1(instruction, distinct.sum(axis=2))
+
+    def scratch(self, instruction: Instruction) -> None:
+        """The hardware interleaves the lanes' scratch, so an access is taken to be contiguous and to stay in the L1."""
+        self._through_l1(instruction, np.array([costs.pipe_cycles(instruction)]))
+
+    def _through_l1(self, instruction: Instruction, sectors: Integers) -> None:
+        key = instruction, sectors.tobytes()
+        if key not in self._variant_of:
+            self._add_variant(key, sectors, lambda count: self._plain(instruction)._replace(first=count))
+        self._steps.append(self._variant_of[key])
+
+    def _number(self, operation: Operation) -> int:
+        return self._numbers.setdefault(operation, len(self._numbers))
+
+    def _add_variant(self, key: Hashable, figures: Integers, operation_of: Callable[[int], Operation]) -> None:
+        numbers = {figure: self._number(operation_of(figure)) for figure in set(figures.ravel().tolist())}
+        variant = np.empty(self._shape, np.int32)
+        for figure, number in numbers.items():
+            np.copyto(variant, number, where=figures == figure)
+        self._variant_of[key] = len(self._variants)
+        self._variants.append(variant)
+
+    def works(self) -> list[Work]:
+        if_taken = np.array([self._number(_taken(operation)) for operation in list(self._numbers)])
+        operations, variants, steps = list(self._numbers), np.stack(self._variants), np.array(self._steps)
+        addresses = np.array([operation.address for operation in operations])
+        sectors = np.array([operation.first * (operation.kind == VECTOR_MEMORY) for operation in operations])
+        turn_lengths = np.diff([*(start for start, _ in self._turns), len(steps)])
+        running = np.stack([np.broadcast_to(waves, self._shape) for _, waves in self._turns])
+
+        def executed(group: int, wave: int) -> Integers:
+            numbers: Integers = variants[:, group, wave][steps[np.repeat(running[:, group, wave], turn_lengths)]]
+            numbers[:-1] = np.where(np.diff(addresses[numbers]) == 4, numbers[:-1], if_taken[numbers[:-1]])
+            for head, latch in self._waiting_loops:
+                numbers = numbers[_last_trips(addresses[numbers], head, latch)]
+            return numbers
+
+        works = []
+        for group, (loaded, stored) in enumerate(zip(self._loaded.by_group(), self._stored.by_group(), strict=True)):
+            waves = [executed(group, wave) for wave in range(self._shape[1])]
+            works.append(Work(operations, waves, sum(int(sectors[wave].sum()) for wave in waves), loaded, stored))
+        return works
+
+
+def _taken(operation: Operation) -> Operation:
+    return operation._replace(issue=costs.BRANCH_TAKEN) if operation.kind == BRANCH else operation
+
+
+def _last_trips(addresses: Integers, head: int, latch: int) -> NDArray[np.bool_]:
+    """Which of a wave's instructions remain when each stay in a loop is cut to its last trip."""
+    outside = (addresses < head) | (addresses > latch)
+    borders = np.flatnonzero(outside | (addresses == head))
+    following = borders[np.minimum(np.searchsorted(borders, np.arange(len(addresses)), "right"), len(borders) - 1)]
+    kept: NDArray[np.bool_] = outside | outside[following]
+    return kept

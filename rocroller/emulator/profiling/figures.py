@@ -37,7 +37,7 @@ def figures(launch: KernelProfile) -> dict[str, str]:
         "Bound": launch.bound,
         "Matrix utilisation": f"{launch.matrix_utilization:.1%} of the {'hot loop' if launch.hot_loop else 'kernel'}",
         "Bank conflicts": f"{launch.bank_conflicts:,} cycles",
-        "Workgroups": f"{launch.workgroups:,} of {launch.workgroup_size} lanes ({launch.workgroups_traced} traced)",
+        "Workgroups": f"{launch.workgroups:,} of {launch.workgroup_size} lanes ({len(launch.works)} traced)",
         "Occupancy": f"{fit.waves_per_simd} waves a SIMD, limited by {fit.limit}",
         "Resources": f"{kernel.vgprs + kernel.agprs} vector registers, {_size(launch.lds_bytes)} of LDS",
         "Bytes moved": f"{_size(traffic.l1)} through L1, {_size(traffic.l2)} L2, {_size(traffic.memory)} memory",

@@ -14,8 +14,9 @@ from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Instruction, Label
 from rocroller.amdgpu.printer import instruction_text
 from rocroller.amdgpu.timing.compute_unit import CAUSES
-from rocroller.amdgpu.timing.launch import Integers, KernelProfile, Timeline
+from rocroller.amdgpu.timing.launch import KernelProfile, Timeline
 from rocroller.amdgpu.timing.lds import BankMap
+from rocroller.amdgpu.timing.work import Integers
 from rocroller.emulator.profiling.figures import CAVEAT, figures, line_name, ranked, title
 from rocroller.ir.errors import Line
 
@@ -153,7 +154,9 @@ def _listing(launch: KernelProfile) -> Iterator[str]:
             yield f"<tr class=label><td colspan=5>{item}:"
             continue
         each = next(profiles)
-        marks = " class=hot" * (head <= item.address <= latch) + (f' data-line="{keys[item.line]}"' if item.line else "")
+        marks = " class=hot" * (head <= item.address <= latch) + (
+            f' data-line="{keys[item.line]}"' if item.line else ""
+        )
         yield f"<tr{marks}>{_heat(each.issue + each.stalls, most)}<td class=n>{each.executions:.4g}"
         yield f"<td class=cause>{each.cause if each.stalls > each.issue else ''}"
         yield f"<td class=n>{item.line.number if item.line else ''}" * bool(by_line)
@@ -169,17 +172,18 @@ def _bank_maps(launch: KernelProfile) -> Iterator[str]:
         if banks := launch.bank_maps.get(each.instruction.address):
             examples.setdefault((each.instruction.row.name, banks.cycles), (each.instruction, banks))
     if examples:
-        yield "<h2>LDS banks</h2><p class=note>A row is one phase of an access and a column is one bank. A cell counts the"
-        yield " different dwords asked for, and a phase takes as many cycles as its largest. Point at a cell for its lanes."
+        yield "<h2>LDS banks</h2><p class=note>A row is one phase of an access and a column is one bank."
+        yield " A cell counts the different dwords asked for, and a phase takes as many cycles as its largest."
+        yield " Point at a cell for its lanes."
     for instruction, banks in list(examples.values())[:_MOST_BANK_MAPS]:
         verdict = f"<b class=conflict>{banks.conflicts} lost</b>" if banks.conflicts else "no conflict"
         place = f" ({escape(line_name(instruction.line))})" if instruction.line else ""
         yield f"<figure><figcaption><code>{escape(instruction_text(instruction, launch.processor))}</code>{place}: "
         yield f"{banks.cycles} cycles, {verdict}</figcaption><table class=banks><tr>"
-        yield from (f"<th>{bank if bank % 4 == 0 else ''}" for bank in range(len(banks.phases[0])))
-        for phase in banks.phases:
+        yield from (f"<th>{bank if bank % 4 == 0 else ''}" for bank in range(banks.requests.shape[1]))
+        for requests, lanes, banks_of_lanes in zip(*banks, strict=True):
             yield "<tr>"
-            for requests in phase:
-                lanes = ", ".join(str(lane) for request in requests for lane in request)
-                yield f'<td class=b{min(len(requests), 3)} title="lanes {lanes}">{len(requests)}' if requests else "<td>"
+            for bank, count in enumerate(requests.tolist()):
+                asking = ", ".join(map(str, lanes[banks_of_lanes == bank]))
+                yield f'<td class=b{min(count, 3)} title="lanes {asking}">{count}' if count else "<td>"
         yield "</table></figure>"

@@ -25,7 +25,7 @@ _WORST_INSTRUCTIONS = 5
 class Profile:
     """The cycle model's report on the launches of one call. `print` shows a table; a notebook shows the whole page.
 
-    `cycles`, `bank_conflicts` and `traffic` are totals. The other figures are those of the launch that takes longest."""
+    `cycles`, `bank_conflicts` and `traffic` are totals. The other figures are those of the longest launch."""
 
     launches: tuple[KernelProfile, ...]
 
@@ -82,7 +82,9 @@ class Profile:
     def _repr_html_(self) -> str:
         """In a frame, which keeps the page's styles and the notebook's apart."""
         style = "width:100%;height:720px;border:0"
-        return f'<iframe title="profile" sandbox="allow-scripts" style="{style}" srcdoc="{escape(self.html())}"></iframe>'
+        return (
+            f'<iframe title="profile" sandbox="allow-scripts" style="{style}" srcdoc="{escape(self.html())}"></iframe>'
+        )
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
         from rich.text import Text
@@ -97,7 +99,8 @@ class Profile:
         return text.getvalue().rstrip()
 
     def __repr__(self) -> str:
-        return f"<modelled profile: {self.cycles:,} cycles, matrix units {self.matrix_utilization:.0%}, bound: {self.bound}>"
+        headline = f"{self.cycles:,} cycles, matrix units {self.matrix_utilization:.0%}, bound: {self.bound}"
+        return f"<modelled profile: {headline}>"
 
 
 def _table(launch: KernelProfile, times: int) -> RenderableType:

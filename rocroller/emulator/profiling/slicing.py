@@ -1,0 +1,72 @@
+"""Which instructions decide where a kernel's waves go and what they touch. Timing needs no other values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rocroller.amdgpu.isa.rows import Encoding, Row, Unit
+from rocroller.amdgpu.registers import END_OF_REGISTERS, EXEC, Register
+from rocroller.emulator.program import Step
+
+# Beside the registers, a mask has a bit for LDS and one for scratch. No store replaces all of either.
+_LDS, _SCRATCH = 1 << END_OF_REGISTERS, 2 << END_OF_REGISTERS
+_MEMORY_OF = {Encoding.DS: _LDS, Encoding.SCRATCH: _SCRATCH, Encoding.FLAT: _LDS | _SCRATCH}
+_ADDRESS_FIELDS = ("addr", "base", "soffset")
+_HIDES_ITS_EFFECTS = ("s_set_gpr_idx", "s_movrel", "s_setpc", "s_swappc")
+
+
+def moves_data(row: Row) -> bool:
+    return row.unit in (Unit.LDS, Unit.VMEM) and not row.traits.isdisjoint(("load", "store"))
+
+
+def _effects(step: Step) -> int:
+    row = step.instruction.row
+    stored = _LDS if "to_lds" in row.traits else _MEMORY_OF.get(row.encoding, 0) * ("store" in row.traits)
+    return step.writes | stored
+
+
+def _inputs(step: Step) -> int:
+    row = step.instruction.row
+    return step.reads | _MEMORY_OF.get(row.encoding, 0) * ("load" in row.traits)
+
+
+def _address_inputs(step: Step) -> int:
+    row, operands = step.instruction.row, step.instruction.operands
+    if not moves_data(row):
+        return 0
+    mask = row.implicit_read_mask
+    for slot, operand in zip(row.slots, operands, strict=True):
+        if slot.field in _ADDRESS_FIELDS and isinstance(operand, Register):
+            mask |= operand.mask
+    return mask
+
+
+def _always_runs(step: Step) -> bool:
+    row = step.instruction.row
+    if moves_data(row):
+        return row.encoding is Encoding.FLAT
+    return step.steers or row.unit is Unit.SMEM or not step.writes or bool(step.writes & EXEC.mask)
+
+
+def unneeded_steps(steps: Sequence[Step]) -> set[Step]:
+    """Those whose results reach no address, branch or EXEC.
+
+    This is a good guess and no proof: it takes a write to replace a register in every lane, and does not follow values
+    through global memory. The tracer notices where that is wrong."""
+    if any(step.instruction.row.name.startswith(_HIDES_ITS_EFFECTS) for step in steps):
+        return set()
+    unneeded = {step for step in steps if not _always_runs(step)}
+    needed_before: dict[Step | None, int] = dict.fromkeys([*steps, None], 0)
+    facts = [(step, _effects(step), _inputs(step), _address_inputs(step)) for step in reversed(steps)]
+    changed = True
+    while changed:
+        changed = False
+        for step, effects, inputs, address_inputs in facts:
+            falls_through = step.instruction.row.traits.isdisjoint(("jump", "end"))
+            after = needed_before[step.target] | needed_before[step.next] * falls_through
+            if after & effects:
+                unneeded.discard(step)
+            before = after & ~step.writes | (address_inputs if step in unneeded else inputs)
+            changed |= before != needed_before[step]
+            needed_before[step] = before
+    return unneeded
