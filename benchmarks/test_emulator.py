@@ -58,6 +58,8 @@ def test_ten_times_the_work_takes_ten_times_the_time_and_only_more_shadow(benchm
     growth, peaks = benchmark.stats["min"] / small_seconds, [_peak_bytes(small), _peak_bytes(large)]
     per_byte = (peaks[1] - peaks[0]) / (_array_bytes(large) - _array_bytes(small))
     benchmark.extra_info.update(time_growth=growth, peak_bytes=peaks, bytes_per_array_byte=per_byte)
-    print(f"\n{name}: {growth:.1f} times the time; peak {peaks[0] >> 20} then {peaks[1] >> 20} MiB, {per_byte:.1f} a byte")
+    print(
+        f"\n{name}: {growth:.1f} times the time; peak {peaks[0] >> 20} then {peaks[1] >> 20} MiB, {per_byte:.1f} a byte"
+    )
     assert growth < 15
     assert per_byte <= SHADOW

@@ -63,7 +63,6 @@ class Batch:
         self.ordering = Ordering(device.history, number, shape[:2], self.progress)
         self.bus = Bus(device.memory, self.ordering)
         self.fragments: dict[object, tuple[list[Array], Array]] = {}  # MFMA operands, as registers and as matrices
-        self.accesses: list[tuple[Array, Array | None]] | None = None  # addresses and masks, while tracing
 
     def issue(self, instruction: Instruction, counter: Counter, results: int = 0) -> int:
         """Put a memory instruction in flight, and give its time."""
@@ -80,10 +79,6 @@ class Batch:
     def pass_barrier(self, barrier: Instruction, groups: Array | None) -> None:
         self.progress.pass_barrier(groups, self.clock.tick(barrier))
         self.ordering.pass_barrier(groups)
-
-    def note_access(self, at: Array, mask: Array | None) -> None:
-        if self.accesses is not None:
-            self.accesses.append((at, mask))
 
 
 Execute = Callable[[Batch], None]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.findings import Array, Finding
+from rocroller.emulator.findings import Array, Finding, some
 from rocroller.emulator.memory import READABLE, WRITABLE, ArrayRegion, Memory
 from rocroller.emulator.ordering import ATOMIC, COHERENT, Ordering, Race
 from rocroller.emulator.storage import UNSIGNED, Atomic, compress, expand, gather, scatter
@@ -57,7 +57,7 @@ class Bus:
             for index, dword in enumerate(gather(region.data, part.offsets, size)):
                 bits, doubt = words[index]
                 dword = expand(dword, shape, part.mask)
-                if gaps and gaps[index].any():
+                if gaps and some(gaps[index]):
                     doubt = expand(gaps[index], shape, part.mask) | (0 if doubt is None else doubt)
                 words[index] = (dword | bits if number else dword, doubt)
         return words
@@ -100,10 +100,10 @@ class Bus:
         for part in self._parts(request, "writes"):
             unreadable = self._lacking(READABLE, part, request.size)
             for gaps in unreadable:
-                if gaps.any():
+                if some(gaps):
                     raise part.refuse(int(gaps.argmax()), "writes outside the arguments' elements, at {}")
             for locked in self._lacking(WRITABLE, part, request.size):
-                if locked.any():
+                if some(locked):
                     raise part.refuse(int(locked.argmax()), "writes read-only memory, at {}")
             part.region.changed = True
             yield part

@@ -13,7 +13,7 @@ import numpy as np
 
 from rocroller.amdgpu.isa.rows import Counter
 from rocroller.amdgpu.machine import NO_WAIT, Instruction
-from rocroller.emulator.findings import Array, lowest_bit
+from rocroller.emulator.findings import Array, lowest_bit, some
 from rocroller.emulator.waves import both, uniform
 
 NEVER = uniform(0, np.int64)  # the launch's clock starts at 1
@@ -99,7 +99,7 @@ class Queues:
             touched = reads if queue is counter and queue in IN_ORDER else reads | writes
             for younger, flight in enumerate(reversed(flights)):
                 for instruction, results, issuers in flight.loads:
-                    if (clash := results & touched) and ((waves := both(issuers, running)) is None or waves.any()):
+                    if (clash := results & touched) and ((waves := both(issuers, running)) is None or some(waves)):
                         field = IN_ORDER.get(queue, "lgkmcnt")
                         limit = min(younger, NO_WAIT[field] - 1) if self._counts_in_order(queue) else 0
                         return Obstacle(lowest_bit(clash), waves, instruction, f"{field}({limit})")

@@ -24,10 +24,15 @@ class Unsupported(Exception):
     """Valid code whose meaning the emulator does not know. It becomes a `CodeObjectError`."""
 
 
+def some(values: Array) -> bool:
+    """`values.any()`, at a quarter of its cost on small arrays."""
+    return bool(np.count_nonzero(values))
+
+
 def refuse(wrong: Array, mask: Array | None, cause: str, at: Array | None = None) -> None:
     """Raise a finding if something is wrong in a lane of `mask`. That lane's `at` fills the {} in the cause."""
     guilty = wrong if mask is None else np.logical_and(wrong, mask)
-    if guilty.any():
+    if some(guilty):
         place = first_lane(guilty)
         raise Finding(cause if at is None else cause.format(at_lane(at, place)), place)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rocroller.amdgpu.machine import PRELOAD_ENTRY, Instruction
+from rocroller.amdgpu.machine import PRELOAD_ENTRY
 from rocroller.amdgpu.targets import TARGETS
 from rocroller.emulator import abi
 from rocroller.emulator.batch import Batch, Clock, Device
@@ -17,7 +17,7 @@ from rocroller.emulator.findings import LANES, Array
 from rocroller.emulator.memory import Memory
 from rocroller.emulator.ordering import MOST_WAVES, History
 from rocroller.emulator.program import Program, load
-from rocroller.emulator.scheduler import Observer, Scheduler
+from rocroller.emulator.scheduler import Scheduler
 from rocroller.ir.errors import describe
 
 Size = int | Sequence[int]
@@ -47,13 +47,6 @@ def run(
     launch = Launch(code_object, kernel, grid, workgroup, args, dynamic_lds, preload)
     launch.run()
     launch.device.memory.copy_back()
-
-
-class Executed(NamedTuple):
-    """An instruction that a wave ran, and for each of its memory accesses, every lane's address and if it took part."""
-
-    instruction: Instruction
-    accesses: list[tuple[Array, Array]]
 
 
 def _dimensions(name: str, size: Any, least: int) -> abi.Dimensions:
@@ -102,17 +95,15 @@ class Launch:
         kernarg = abi.pack_arguments(kernel, self.dispatch, args, memory)
         self.user_sgprs = abi.user_sgprs(kernel, self.dispatch, kernarg, memory, preload)
         self.first_step = program.at(program.entry + (PRELOAD_ENTRY if preload and kernel.preloaded else 0))
-        retries = any("cmpswap" in step.instruction.row.name for step in program.steps.values())
-        split_l2 = program.processor != "gfx90a"
-        history = History(waves, waves * self.groups_per_batch, split_l2, program.strict, retries, clock.cite)
+        rules = (program.processor != "gfx90a", program.strict, program.retries_atomics, program.observes)
+        history = History(waves, waves * self.groups_per_batch, *rules, clock.cite)
         image = memory.add_constant("the code object", program.code_object.image)
         self.device = Device(memory, history, clock, kernel.lds_bytes + lds, kernel.scratch_bytes, image)
 
-    def _start(self, number: int, group_ids: Array, observer: Observer | None = None) -> Scheduler:
+    def _start(self, number: int, group_ids: Array) -> Scheduler:
         batch = Batch(self.device, number, group_ids, self.dispatch.waves_per_group)
-        batch.accesses = [] if observer else None
         abi.start_waves(batch.waves, self.program.kernel, self.dispatch, self.user_sgprs, group_ids)
-        return Scheduler(self.program, batch, self.first_step, observer)
+        return Scheduler(self.program, batch, self.first_step)
 
     def run(self) -> None:
         """A batch runs to its end unless it waits for another. Then it stays resident while the next ones start."""
@@ -128,25 +119,3 @@ class Launch:
                 elif all(faults := [scheduler.deadlock() for scheduler in resident]) and faults[0]:
                     raise faults[0]
                 resident = [scheduler for scheduler in resident if not scheduler.run()]
-
-    def trace(self, workgroup_id: tuple[int, int, int] = (0, 0, 0)) -> list[list[Executed]]:
-        """Run one workgroup, with all the checks, and give what each of its waves executed."""
-        traces: list[list[Executed]] = [[] for _ in range(self.dispatch.waves_per_group)]
-        shape = (1, len(traces), LANES)
-
-        def observe(instruction: Instruction, batch: Batch) -> None:
-            accesses = [
-                (np.broadcast_to(at, shape)[0], np.broadcast_to(True if mask is None else mask, shape)[0])
-                for at, mask in batch.accesses or ()
-            ]
-            batch.accesses = []
-            running = batch.waves.running
-            for wave in range(len(traces)) if running is None else np.flatnonzero(running).tolist():
-                traces[wave].append(Executed(instruction, [(at[wave], mask[wave]) for at, mask in accesses]))
-
-        scheduler = self._start(0, np.array(workgroup_id).reshape(3, 1), observe)
-        with np.errstate(all="ignore"):
-            while not scheduler.run():
-                if fault := scheduler.deadlock():
-                    raise fault
-        return traces

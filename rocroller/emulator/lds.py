@@ -13,11 +13,9 @@ import numpy as np
 
 from rocroller.amdgpu.isa.rows import Counter
 from rocroller.emulator.counters import IN_ORDER, NEVER, Progress, advance
-from rocroller.emulator.findings import Array, Finding, at_lane, first_lane, refuse
-from rocroller.emulator.storage import Atomic, GroupBytes, PrivateMemory, alignment, compress, expand
-from rocroller.emulator.waves import ZERO, Word, any_within, narrowed
-
-_TIME_BYTES = 4
+from rocroller.emulator.findings import Array, Finding, at_lane, first_lane, refuse, some
+from rocroller.emulator.storage import WIDEST_CELL, Atomic, PrivateMemory, alignment, cells_of, compress, expand
+from rocroller.emulator.waves import Word, narrowed
 
 
 class Kind(NamedTuple):
@@ -41,6 +39,15 @@ class Access(NamedTuple):
     size: int
     mask: Array | None
     time: int
+    cells: Array  # over (cell, workgroup, wave, lane)
+
+
+class Meeting(NamedTuple):
+    """Earlier accesses of one kind to the cells of an access, over (cell, workgroup, wave, lane, earlier wave)."""
+
+    kind: Kind
+    times: Array
+    unfinished: Array
 
 
 class Lds:
@@ -50,28 +57,36 @@ class Lds:
         self.memory = PrivateMemory(size)
         self.progress = progress
         self.cite = cite  # names the instruction that ran at a time
-        self.cell = 4  # bytes; it shrinks at the first narrower access
-        self.times: dict[Kind, GroupBytes] = {}  # over (cell, wave)
+        self.cell = WIDEST_CELL
+        self.times: dict[Kind, Array] = {}  # over (workgroup, cell, wave); one workgroup stands for all while it can
         self.latest: dict[Kind, Array] = {}
         self.wave = np.arange(shape[1]).reshape(1, -1, 1)
+        self.itself = self.wave[..., None] == self.wave.ravel()
 
     def load(self, at: Array, size: int, mask: Array | None, time: int) -> list[Word]:
         access = self._admit(READ, at, size, mask, time)
-        self._check(access)
+        for kind, times, unfinished in self._meetings(access):
+            if kind is WRITE:  # a wave may read back what it wrote, since other writers had to write the same
+                own = (times * self.itself).max(axis=4, keepdims=True)
+                unfinished = unfinished & (own <= self.progress.last_barrier[..., None])
+            self._refuse(access, kind, times * unfinished)
         self._record(access)
         return self.memory.load(access.at, size, None)
 
     def store(self, kind: Kind, at: Array, size: int, words: Sequence[Word], mask: Array | None, time: int) -> None:
         access = self._admit(kind, at, size, mask, time)
-        self._check(access, words)
+        for other, times, unfinished in self._meetings(access):
+            self._refuse(access, other, times * (unfinished & self._changes(access, words)))
         self.memory.store(access.at, size, words, mask)
         self._record(access)
-        if self.shape[1] > 1:  # waves that run in lockstep may just have overwritten each other
-            self._check_against(access, kind, words)
+        for _, times, unfinished in self._meetings(access, [kind]):  # waves in lockstep may have overwritten each other
+            self._refuse(access, kind, times * (unfinished & self._changes(access, words)))
 
     def atomic(self, atomic: Atomic, at: Array, operands: Sequence[Array], mask: Array | None, time: int) -> Array:
+        refuse(at % atomic.size, mask, "updates LDS at {:#x}, which is misaligned", at)
         access = self._admit(ATOMIC, at, atomic.size, mask, time)
-        self._check(access)
+        for kind, times, unfinished in self._meetings(access):
+            self._refuse(access, kind, times * unfinished)
         self._record(access)
         for _, doubt in self.memory.load(access.at, atomic.size, None):
             if doubt is not None:
@@ -84,83 +99,69 @@ class Lds:
 
     def _admit(self, kind: Kind, at: Array, size: int, mask: Array | None, time: int) -> Access:
         """Check the bounds. Disabled lanes are given address 0."""
-        at = narrowed(at if mask is None else np.where(mask, at, 0)).astype(np.int64)
-        access = Access(kind, at, size, mask, time)
-        if at.max() + size > self.size:
+        at = narrowed(at if mask is None else np.where(mask, at, 0))
+        if some(outside := at > self.size - size):
             cause = f"touches {size} bytes of LDS at {{:#x}}, outside the {self.size} that the workgroup has"
-            refuse(at + size > self.size, mask, cause, at)
-        if kind is ATOMIC:
-            refuse(at % size, mask, "updates LDS at {:#x}, which is misaligned", at)
+            refuse(outside, mask, cause, at)
         if (cell := alignment(at, size)) < self.cell:
-            self._shrink_cells(cell)
-        return access
-
-    def _shrink_cells(self, cell: int) -> None:
-        factor, self.cell = self.cell // cell, cell
-        for times in self.times.values():
-            by_cell = times.data.reshape(-1, self.shape[1] * _TIME_BYTES)
-            times.data = np.repeat(by_cell, factor, axis=0).reshape(-1)
-            times.size, times.origins = times.size * factor, times.origins * factor
-
-    def _places(self, access: Access) -> list[Array]:
-        """Where the times of each cell of an access start in a table."""
-        row = self.shape[1] * _TIME_BYTES
-        first = access.at // self.cell * row
-        return [first + cell * row for cell in range(access.size // self.cell)]
+            self.times = {each: np.repeat(table, self.cell // cell, axis=1) for each, table in self.times.items()}
+            self.cell = cell
+        return Access(kind, at, size, mask, time, cells_of(at, size, self.cell))
 
     def _record(self, access: Access) -> None:
-        kind = access.kind
-        if kind not in self.times:
-            self.times[kind] = GroupBytes(self.memory.bits.size // self.cell * self.shape[1] * _TIME_BYTES)
-        for place in self._places(access):
-            self.times[kind].store(place + self.wave * _TIME_BYTES, _TIME_BYTES, [ZERO + access.time], access.mask)
-        waves = None if access.mask is None else np.asarray(access.mask.any(axis=2, keepdims=True))
+        kind, mask = access.kind, None if access.mask is None else narrowed(access.mask)
+        if (table := self.times.get(kind)) is None:
+            table = np.zeros((1, self.memory.bits.size // self.cell, self.shape[1]), np.uint32)
+        if len(table) < max(len(access.at), 1 if mask is None else len(mask)):
+            table = np.repeat(table, self.shape[0], axis=0)
+        self.times[kind] = table
+        places = _rows(table, access.cells) * self.shape[1] + self.wave
+        if mask is not None:
+            places, taking_part = np.broadcast_arrays(places, mask)
+            places = places[taking_part]
+        table.reshape(-1)[places] = access.time
+        waves = None if mask is None else np.asarray(mask.any(axis=2, keepdims=True))
         self.latest[kind] = advance(self.latest.get(kind, NEVER), access.time, waves)
 
-    def _check(self, access: Access, words: Sequence[Word] = ()) -> None:
-        for kind in _CONFLICTS[access.kind]:
-            if kind in self.times and (self.latest[kind] > self.progress.published[kind.counter]).any():
-                self._check_against(access, kind, words)
-
-    def _check_against(self, access: Access, kind: Kind, words: Sequence[Word]) -> None:
-        """Look for an unfinished access of `kind` to the same cells."""
-        table, waves = self.times[kind], self.shape[1]
-        in_order = kind.counter is access.kind.counter
-        done, published = self.progress.done[kind.counter], self.progress.published[kind.counter]
-        # The axes are (workgroup, this wave, lane, earlier wave).
-        itself = np.eye(waves, dtype=bool)[:, None, :]
-        own_limit = access.time if in_order else done[..., None]
-        limit = np.where(itself, own_limit, published[:, None, None, :, 0])
-        by_cell = table.data.view(np.uint32).reshape(-1, waves)
-        for cell, place in enumerate(self._places(access)):
-            times = by_cell.take((table.origins + place) // (waves * _TIME_BYTES), axis=0)
-            unfinished = times > limit
-            if not unfinished.any():
+    def _meetings(self, access: Access, kinds: Sequence[Kind] = ()) -> list[Meeting]:
+        """The conflicting accesses to the same cells that are not known to be complete."""
+        found, waves = [], self.shape[1]
+        for kind in kinds or _CONFLICTS[access.kind]:
+            in_order, published = kind.counter is access.kind.counter, self.progress.published[kind.counter]
+            if kind not in self.times or (in_order and waves == 1) or not some(self.latest[kind] > published):
                 continue
-            racing = np.asarray(unfinished.any(axis=3))
-            if words:
-                racing = racing & self._changes(access, cell, words)
-            elif kind is WRITE:  # a wave may read back what it wrote, since other writers had to write the same
-                racing = racing & ((times * itself).max(axis=3) <= self.progress.last_barrier)
-            if any_within(racing, access.mask):
-                self._report(access, kind, racing, times * unfinished)
+            own_limit = access.time if in_order else self.progress.done[kind.counter][..., None]
+            limit = np.where(self.itself, own_limit, published[:, None, None, :, 0]).astype(np.uint32)
+            times = self.times[kind].reshape(-1, waves).take(_rows(self.times[kind], access.cells), axis=0)
+            if some(unfinished := times > limit):
+                found.append(Meeting(kind, times, unfinished))
+        return found
 
-    def _changes(self, access: Access, cell: int, words: Sequence[Word]) -> Array:
-        """The lanes whose store would change a cell. Storing what is there already harms nobody."""
-        dword, byte = divmod(cell * self.cell, 4)
-        ((present, doubt),) = self.memory.load(access.at + cell * self.cell, self.cell, None)
-        bits, unsure = words[dword]
-        wrong = present ^ bits >> 8 * byte
-        if doubt is not None and unsure is None:
-            wrong = wrong | doubt
-        changed: Array = wrong & (1 << 8 * self.cell) - 1 != 0
-        return changed
+    def _changes(self, access: Access, words: Sequence[Word]) -> Array:
+        """The cells that a store would change, shaped as in a meeting. Storing what is there already harms nobody."""
+        wrong = []
+        for (present, doubt), (bits, unsure) in zip(self.memory.load(access.at, access.size, None), words, strict=True):
+            wrong.append(present ^ bits if doubt is None or unsure is not None else present ^ bits | doubt)
+        by_byte = np.stack(np.broadcast_arrays(*wrong), axis=3).view(np.uint8)[..., : access.size]
+        by_cell = by_byte.reshape(*by_byte.shape[:3], -1, self.cell).any(axis=4, keepdims=True)
+        return np.moveaxis(by_cell, 3, 0)
 
-    def _report(self, access: Access, kind: Kind, racing: Array, times: Array) -> None:
-        guilty = racing if access.mask is None else racing & access.mask
-        place = first_lane(guilty)
+    def _refuse(self, access: Access, kind: Kind, times: Array) -> None:
+        """Raise a finding if a lane of the access races with an earlier one. `times` is zero where none does."""
+        if access.mask is not None:
+            times = times * access.mask[..., None]
+        if not some(times):
+            return
+        times = times.max(axis=0)
+        place = first_lane(np.asarray(times.any(axis=3)))
         wave, time = at_lane(times.argmax(axis=3), place), at_lane(times.max(axis=3), place)
         wait = f"s_waitcnt {IN_ORDER[kind.counter]}"
         whose, cure = ("its own", wait) if wave == place[1] else (f"wave {wave}'s", f"{wait} there and then s_barrier")
         cause = f"LDS race: this {access.kind.name} at {at_lane(access.at, place):#x} meets {whose} {kind.name}"
         raise Finding(f"{cause} {self.cite(time)}, with no {cure} between them", place)
+
+
+def _rows(table: Array, cells: Array) -> Array:
+    """Where some cells are in a table whose first two axes are taken as one."""
+    groups, count, _ = table.shape
+    return cells if groups == 1 else cells + np.arange(0, groups * count, count).reshape(-1, 1, 1)

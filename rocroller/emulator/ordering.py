@@ -21,9 +21,9 @@ import numpy as np
 
 from rocroller.amdgpu.isa.rows import Counter
 from rocroller.emulator.counters import NEVER, Progress, advance
-from rocroller.emulator.findings import Array
+from rocroller.emulator.findings import Array, some
 from rocroller.emulator.memory import ArrayRegion
-from rocroller.emulator.storage import alignment
+from rocroller.emulator.storage import WIDEST_CELL, alignment, cells_of
 from rocroller.emulator.waves import narrowed
 
 # A stamp records an access: the time, then the wave's number in the launch, then these flags.
@@ -48,7 +48,7 @@ class Shadow:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.cell = 4  # bytes; it shrinks at the first narrower access
+        self.cell = WIDEST_CELL
         self.tables: dict[str, Array] = {}
 
     def cells(self, offsets: Array, size: int) -> Array:
@@ -56,8 +56,7 @@ class Shadow:
         if (cell := alignment(offsets, size)) < self.cell:
             self.tables = {name: np.repeat(table, self.cell // cell) for name, table in self.tables.items()}
             self.cell = cell
-        cells: Array = (offsets >> self.cell // 2) + np.arange(size // self.cell)[:, None]
-        return cells
+        return cells_of(offsets, size, self.cell)
 
     def table(self, name: str) -> Array:
         if name not in self.tables:
@@ -82,6 +81,7 @@ class History:
     split_l2: bool
     strict: bool  # a barrier alone does not complete the stores of the waves that meet there
     retries_atomics: bool  # compare-and-swap loops start from a plain load, which may harmlessly be stale
+    observes: bool  # some instruction can see a signal, so that signals are worth recording
     cite: Callable[[int], str]
     shadows: dict[ArrayRegion, Shadow] = field(default_factory=dict)
     releases: dict[int, list[Release]] = field(default_factory=dict)
@@ -131,6 +131,8 @@ class Ordering:
         self.flush_reach = np.maximum(self.flush_reach, self._reach(waves, time))
 
     def signal(self, waves: Array | None, time: int) -> None:
+        if not self.history.observes:
+            return
         done = self.progress.done[Counter.VM]
         waited = self.progress.published[Counter.VM] >= self.flushing
         waited = waited | (done >= self.flushing) & (True if waves is None else waves)
@@ -167,10 +169,10 @@ class Ordering:
 
     def _by_others(self, earlier: Array, waves: Array) -> tuple[Array, Array, Array] | None:
         """The cells' stamps that other waves left, the lanes that meet them, and which are of other workgroups."""
-        if not earlier.any():
+        if not some(earlier):
             return None
         others = (earlier != 0) & (_wave(earlier) != waves + self.first_wave)
-        if not others.any():
+        if not some(others):
             return None
         stamps, lanes = earlier[others], others.nonzero()[1]
         size = self.history.waves_per_group
@@ -198,7 +200,7 @@ class Ordering:
             stamps, first = self._stamps(waves, time, flags), shadow.table("first read")
             shadow.table("last read")[cells] = stamps
             earlier = first[cells]
-            if not earlier.all():  # backwards, since the last of several stores to a cell wins
+            if np.count_nonzero(earlier) < earlier.size:  # backwards, since the last of several stores to a cell wins
                 first[cells.ravel()[::-1].copy()] = np.where(earlier, earlier, stamps).ravel()[::-1].copy()
 
     def _check_read(self, stamps: Array, lanes: Array, foreign: Array, waves: Array, flags: int) -> None:
@@ -208,7 +210,7 @@ class Ordering:
         no_barrier = (times > self._of(self.progress.last_barrier, readers)) & (stamps & SHARED == 0)
         self._refuse(~foreign & no_barrier & ~harmless, stamps, lanes, "wrote", "no barrier lies between them")
         foreign = foreign & ~harmless
-        if not foreign.any():
+        if not some(foreign):
             return
         self._settle()
         observed = self._of(self.observed, readers)
@@ -242,14 +244,14 @@ class Ordering:
         for name, table in shadow.tables.items():
             if met := self._by_others(table[cells], waves):
                 earlier, lanes, foreign = met
-                if foreign.any():
+                if some(foreign):
                     self._check_write(name, earlier, lanes, foreign & differs()[lanes], waves, flags)
                 if name == "write":
                     stamps[lanes[~differs()[lanes]]] |= SHARED
         perform()
         written[cells] = stamps
         winners = written[cells]
-        if (winners != stamps).any() and (met := self._by_others(winners, waves)):
+        if some(winners != stamps) and (met := self._by_others(winners, waves)):
             earlier, lanes, foreign = met
             if not flags:
                 self._refuse(foreign & differs()[lanes], earlier, lanes, "wrote", _UNORDERED)
@@ -273,7 +275,7 @@ class Ordering:
         self._refuse(racing & ~ordered, stamps, lanes, "wrote", _UNORDERED)
 
     def _refuse(self, guilty: Array, stamps: Array, lanes: Array, verb: str, why: str) -> None:
-        if guilty.any():
+        if some(guilty):
             first = guilty.argmax()
             group, wave = divmod(int(_wave(stamps[first])), self.history.waves_per_group)
             where = self.history.cite(int(stamps[first]) >> _TIME_SHIFT)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 
 from rocroller.amdgpu.code_object import read_code_object
@@ -15,6 +15,7 @@ from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.findings import Finding, Unsupported
 from rocroller.emulator.instructions import bind
 from rocroller.emulator.instructions.operands import Context, nothing
+from rocroller.emulator.instructions.transfers import observes
 
 _USUAL_FLOAT_MODE = 0xF0  # round to nearest even, and keep denormals
 _STEERING = frozenset({"s_barrier", "s_setpc_b64", "s_swappc_b64"})
@@ -61,7 +62,11 @@ class Program:
         self.kernel = self.code_object.kernel(name)
         self.entry = self.code_object.entry(name)
         instructions = [item for item in self.kernel.code if isinstance(item, Instruction)]
-        sets_mode = any(instruction.row.name.startswith("s_setreg") for instruction in instructions)
+        names = {instruction.row.name for instruction in instructions}
+        calls = "s_swappc_b64" in names  # a function may do anything
+        sets_mode = any(name.startswith("s_setreg") for name in names)
+        self.retries_atomics = calls or any("cmpswap" in name for name in names)
+        self.observes = calls or any(observes(instruction, self.processor) for instruction in instructions)
         self.usual_mode = self.kernel.float_mode == _USUAL_FLOAT_MODE and not (self.kernel.fp16_overflow or sets_mode)
         # Our own kernels, which carry their source lines, are also held to the safe rules that LLVM does not follow.
         self.strict = any(instruction.line for instruction in instructions)
@@ -100,7 +105,7 @@ class Program:
                 indexing = instruction.operands[1] if instruction.operands else 0
             if "branch" in instruction.row.traits:
                 step.target = next((labelled[op] for op in instruction.operands if isinstance(op, Label)), None)
-            step.execute = self._bind(step, indexing)
+            step.execute = partial(self._bind_and_execute, step, indexing)
             self.steps.setdefault(step.address, step)
         for instruction, earlier, missing, rule in missing_wait_states(
             code, self.processor, xnack=self.code_object.xnack, strict=self.strict
@@ -108,8 +113,12 @@ class Program:
             cause = f"needs {missing} more wait state{'s' * (missing > 1)} after {self.describe(earlier)}: {rule}"
             steps[instruction].execute = _raising(Finding, cause)
 
+    def _bind_and_execute(self, step: Step, indexing: int, batch: Batch) -> None:
+        """An instruction is bound when a wave first reaches it."""
+        step.execute = self._bind(step, indexing)
+        step.execute(batch)
+
     def _bind(self, step: Step, indexing: int) -> Execute:
-        """What is wrong with an instruction is reported when a wave reaches it."""
         context = Context(self.processor, self.strict, self.usual_mode, self.kernel, indexing, step.address)
         try:
             for operand in step.instruction.operands:

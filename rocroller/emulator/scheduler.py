@@ -5,13 +5,11 @@ disagree. The cohort that is furthest behind runs first, so that split cohorts m
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import EXEC, SCC, VCC, Register, register
 from rocroller.emulator.batch import Batch
 from rocroller.emulator.counters import Queues
@@ -32,8 +30,6 @@ _CONDITIONS = {
 _TRIPS_BETWEEN_LOOKS = 8  # how often a loop is examined for waiting
 _POLLS_BEFORE_YIELDING = 256
 
-Observer = Callable[[Instruction, Batch], None]
-
 
 @dataclass(slots=True, eq=False)
 class Cohort:
@@ -53,10 +49,9 @@ class _Snapshot(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, program: Program, batch: Batch, start: Step, observer: Observer | None = None) -> None:
+    def __init__(self, program: Program, batch: Batch, start: Step) -> None:
         self.program = program
         self.batch = batch
-        self.observer = observer
         self.shape = (*batch.waves.shape[:2], 1)
         self.ready = [Cohort(start, None, batch.queues)]
         self.at_barrier: list[Cohort] = []
@@ -103,7 +98,7 @@ class Scheduler:
 
     def _advance(self, cohort: Cohort) -> None:
         """Run a cohort up to an instruction that steers it, or to where others may join it."""
-        batch, observer, queues = self.batch, self.observer, cohort.queues
+        batch, queues = self.batch, cohort.queues
         batch.queues = queues
         if batch.waves.running is not cohort.waves:
             batch.waves.select(cohort.waves)
@@ -113,8 +108,6 @@ class Scheduler:
             if queues.pending & step.touched:
                 self._check_waits(step, queues)
             step.execute(batch)
-            if observer:
-                observer(step.instruction, batch)
             if step.steers:
                 return self._steer(cohort)
             cohort.step = self._after(step)

@@ -7,37 +7,45 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.findings import Array
+from rocroller.emulator.findings import Array, some
 from rocroller.emulator.waves import ZERO, Word
 
 UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
+WIDEST_CELL = 16  # bytes that the race checks treat as one, until a narrower access comes
 _LONG_RUN = 32
 
 
 def alignment(at: Array, size: int) -> int:
-    """The largest of 1, 2 and 4 that divides the size and every address."""
-    bits = int(np.bitwise_or.reduce(at, axis=None)) | size | 4
+    """The largest power of two, up to `WIDEST_CELL`, that divides the size and every address."""
+    bits = int(np.bitwise_or.reduce(at, axis=None)) | size | WIDEST_CELL
     return bits & -bits
 
 
-def _pieces(data: Array, at: Array, size: int, unit: int) -> tuple[Array, list[Array]]:
-    """A view of `data` in items of `unit` bytes, and the index into it of each item of the accesses."""
-    if int(np.bitwise_or.reduce(at, axis=None)) % unit:
+def cells_of(at: Array, size: int, cell: int) -> Array:
+    """The cells that aligned accesses touch, along a new first axis."""
+    first = (at >> cell.bit_length() - 1)[None]
+    return first if size == cell else first + np.arange(size // cell).reshape(-1, *(1,) * at.ndim)
+
+
+def _pieces(data: Array, at: Array, size: int) -> tuple[list[Array], Array]:
+    """A view of `data` for each dword of the accesses (or their one byte or short), and their index into every view."""
+    unit = min(size, 4)
+    if alignment(at, unit) < unit:
         view, step = np.ndarray((len(data) - unit + 1,), UNSIGNED[unit], data, strides=(1,)), unit
     else:
         view, step, at = data.view(UNSIGNED[unit]), 1, at >> unit.bit_length() - 1
-    return view, [at + item * step if item else at for item in range(size // unit)]
+    return [view[item * step :] for item in range(size // unit)], at
 
 
 def gather(data: Array, at: Array, size: int) -> list[Array]:
     """The dwords of `size` bytes at each address; a byte or a short is zero-extended."""
-    view, indices = _pieces(data, at, size, min(size, 4))
-    return [view[index].astype(np.uint32, copy=False) for index in indices]
+    views, index = _pieces(data, at, size)
+    return [view[index].astype(np.uint32, copy=False) for view in views]
 
 
 def scatter(data: Array, at: Array, size: int, dwords: Sequence[Array]) -> None:
-    view, indices = _pieces(data, at, size, min(size, 4))
-    for index, dword in zip(indices, dwords, strict=True):
+    views, index = _pieces(data, at, size)
+    for view, dword in zip(views, dwords, strict=True):
         view[index] = dword
 
 
@@ -110,13 +118,15 @@ class GroupBytes:
         return gather(self.data, self.origins + at, size)
 
     def store(self, at: Array, size: int, dwords: Sequence[Array], mask: Array | None) -> None:
-        shapes = [part.shape for part in (at, mask, *dwords) if part is not None]
-        self.separate(max(shape[0] for shape in shapes))
-        shape = np.broadcast_shapes(self.origins.shape, *shapes)
+        shape = np.broadcast(self.origins, at, True if mask is None else mask, *dwords).shape
+        self.separate(shape[0])
+        at = self.origins + at
         if mask is not None:
             mask = np.broadcast_to(mask, shape)
-        flat = [compress(dword, shape, mask) for dword in dwords]
-        scatter(self.data, compress(self.origins + at, shape, mask), size, flat)
+            at, dwords = compress(at, shape, mask), [compress(dword, shape, mask) for dword in dwords]
+        elif at.shape != shape:
+            at = np.broadcast_to(at, shape)
+        scatter(self.data, at, size, dwords)
 
 
 class PrivateMemory:
@@ -130,7 +140,7 @@ class PrivateMemory:
         if mask is not None:
             at = np.where(mask, at, 0)
         doubts = self.doubts.load(at, size)
-        return list(zip(self.bits.load(at, size), [doubt if doubt.any() else None for doubt in doubts], strict=True))
+        return list(zip(self.bits.load(at, size), [doubt if some(doubt) else None for doubt in doubts], strict=True))
 
     def store(self, at: Array, size: int, words: Sequence[Word], mask: Array | None) -> None:
         self.bits.store(at, size, [bits for bits, _ in words], mask)

@@ -11,11 +11,12 @@ instruction, and lets `garbage & 0`, an unused half and a lane that is selected 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from rocroller.amdgpu.registers import END_OF_REGISTERS, EXEC, FIRST_VGPR, register
-from rocroller.emulator.findings import LANES, Array, refuse
+from rocroller.emulator.findings import LANES, Array, refuse, some
 
 Registers = list[Array]
 Compute = Callable[[Registers], Sequence[Array]]
@@ -28,15 +29,16 @@ LANE = np.arange(LANES, dtype=np.uint32).reshape(1, 1, LANES)
 
 
 def uniform(value: int, dtype: type = np.uint32) -> Array:
-    return np.full((1, 1, 1), value, dtype)
+    return np.array(value, dtype, ndmin=3)
 
 
 ZERO, ONES = uniform(0), uniform(0xFFFFFFFF)
+_HALF = np.array(32, np.uint64)  # NumPy converts a Python int at every use
 
 
 def narrowed(values: Array) -> Array:
     """The same values, with one workgroup standing for all if they are alike."""
-    return values[:1] if len(values) > 1 and (values == values[:1]).all() else values
+    return values[:1] if len(values) > 1 and not some(values != values[:1]) else values
 
 
 def all_lanes(values: Array) -> Array:
@@ -44,11 +46,12 @@ def all_lanes(values: Array) -> Array:
 
 
 def join(low: Array, high: Array) -> Array:
-    return np.asarray(high.astype(np.uint64) << 32 | low)
+    joined: Array = high.astype(np.uint64) << _HALF | low
+    return joined
 
 
 def split(wide: Array) -> list[Array]:
-    return [wide.astype(np.uint32), (wide >> 32).astype(np.uint32)]
+    return [wide.astype(np.uint32), (wide >> _HALF).astype(np.uint32)]
 
 
 def mask_to_lanes(mask: Array) -> Array:
@@ -60,13 +63,22 @@ def lanes_to_mask(lanes: Array) -> Array:
     return np.ascontiguousarray(np.packbits(all_lanes(lanes), axis=2, bitorder="little")).view(np.uint64)
 
 
+def _enabled_lanes(low: Array, high: Array) -> Array | None:
+    return mask_to_lanes(narrowed(join(low, high))) if some(~(low & high)) else None
+
+
+@lru_cache(maxsize=256)
+def _enabled_in_every_wave(low: int, high: int) -> Array | None:
+    return _enabled_lanes(uniform(low), uniform(high))
+
+
 def both(first: Array | None, second: Array | None) -> Array | None:
     """The intersection of two masks, where None is everything."""
     return second if first is None else first if second is None else first & second
 
 
 def any_within(values: Array, mask: Array | None) -> bool:
-    return bool(values.any() if mask is None else np.logical_and(values, mask).any())
+    return some(values if mask is None else np.logical_and(values, mask))
 
 
 def fillings(bits: Array, doubt: Array, salt: int) -> tuple[Array, Array]:
@@ -101,8 +113,9 @@ class Waves:
 
     def refresh_lanes(self) -> None:
         """Follow a write to EXEC."""
-        low, high = (self.defined(EXEC.first + half, "EXEC", self.running) for half in (0, 1))
-        enabled = None if (low & high).min() == 0xFFFFFFFF else mask_to_lanes(narrowed(join(low, high)))
+        low, high = self.defined(EXEC.first, "EXEC", self.running), self.defined(EXEC.first + 1, "EXEC", self.running)
+        alike = low.size == high.size == 1
+        enabled = _enabled_in_every_wave(low.item(), high.item()) if alike else _enabled_lanes(low, high)
         self.lanes = both(self.running, enabled)
 
     def is_doubtful(self, number: int, mask: Array | None) -> bool:
@@ -121,15 +134,14 @@ class Waves:
 
     def defined(self, number: int, purpose: str, mask: Array | None, field: int = 0xFFFFFFFF) -> Array:
         """A register on which more than a value depends, so that the bits in `field` must be defined."""
-        bits, doubt = self.read(number, mask)
-        if doubt is not None:
+        if (doubt := self.doubts[number]) is not None and self.is_doubtful(number, mask):
             refuse(doubt & field, mask, f"{purpose} depends on an undefined value, in {register(number, 1)}")
-        return bits
+        return self.bits[number]
 
     def write(self, number: int, bits: Array, doubt: Doubt, mask: Array | None) -> None:
         if mask is None:
             self.bits[number] = bits
-            self.doubts[number] = doubt if doubt is not None and doubt.any() else None
+            self.doubts[number] = doubt if doubt is not None and some(doubt) else None
             self._defined_under[number] = None
             return
         self.bits[number] = np.where(mask, bits, self.bits[number])
@@ -137,7 +149,7 @@ class Waves:
         if doubt is None and (before is None or self._defined_under[number] is mask):
             return
         after = np.where(mask, ZERO if doubt is None else doubt, ZERO if before is None else before)
-        self.doubts[number] = after if after.any() else None
+        self.doubts[number] = after if some(after) else None
         self._defined_under[number] = mask if doubt is None else None
 
     def evaluate(self, compute: Compute, reads: Sequence[int], writes: Sequence[int], across_lanes: bool) -> None:

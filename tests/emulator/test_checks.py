@@ -182,8 +182,7 @@ def test_an_access_out_of_bounds_is_found(body, cause):
 
 def test_a_buffer_reads_zeros_past_its_end_dword_by_dword():
     out = run(
-        f"{DESCRIPTOR}; buffer_load_dwordx2 v[4:5], v1, s[8:11], 0 offen offset:8; {WAIT};"
-        f"v_add_u32 v2, v4, v5; {STORE}"
+        f"{DESCRIPTOR}; buffer_load_dwordx2 v[4:5], v1, s[8:11], 0 offen offset:8; {WAIT};v_add_u32 v2, v4, v5; {STORE}"
     )
     padded = np.r_[np.arange(64), 0, 0, 0]
     assert list(out) == list(padded[2:-1] + padded[3:])

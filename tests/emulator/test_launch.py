@@ -1,4 +1,4 @@
-"""What `run` and `trace` accept as arguments, and what they say about the rest."""
+"""What `run` accepts as arguments, and what it says about the rest."""
 
 import random
 import tracemalloc
@@ -12,7 +12,6 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 from rocroller import emulator
-from rocroller.emulator.launch import Launch
 from rocroller.ir.errors import CodeObjectError, Error, KernelFault
 from tests.emulator.foreign import clang_launch
 from tests.emulator.snippets import LOAD, STORE, build, run
@@ -141,14 +140,3 @@ def test_a_damaged_file_never_escapes_as_an_internal_error():
         except (TypeError, ValueError) as error:
             assert "kernel k" in str(error)
     assert refused > 100
-
-
-def test_a_trace_gives_each_waves_instructions_and_addresses_without_allocating_the_arrays():
-    body = f"{LOAD}; v_readfirstlane_b32 s8, v0; s_cmp_eq_u32 s8, 0; s_cbranch_scc1 end;"
-    body += f"ds_write_b32 v1, v2; end:; {STORE}"
-    out = np.ones(128, np.int32)
-    first, second = Launch(build(body), "k", 1000, 128, [emulator.Blank(1 << 40), out], 0, True).trace((7, 0, 0))
-    (write,) = [step for step in second if step.instruction.row.name == "ds_write_b32"]
-    assert [step.instruction for step in first] == [step.instruction for step in second if step is not write]
-    assert_array_equal(write.accesses[0][0], 4 * np.arange(64, 128))
-    assert out.all()

@@ -12,7 +12,7 @@ from rocroller.amdgpu.isa.rows import Encoding
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import FIRST_VGPR, M0, Register
 from rocroller.emulator.abi import PRIVATE_APERTURE, SCRATCH_ADDRESS, SHARED_APERTURE, SWIZZLE
-from rocroller.emulator.findings import LANES, Array, Unsupported, refuse
+from rocroller.emulator.findings import LANES, Array, Unsupported, refuse, some
 from rocroller.emulator.instructions.operands import Context
 from rocroller.emulator.waves import LANE, Waves, any_within, both, join, uniform
 
@@ -50,8 +50,10 @@ def address_part(waves: Waves, operand: Register | int | None, mask: Array | Non
         return uniform((operand or 0) & _DWORD, np.int64)
     if mask is None:
         mask = waves.lanes if operand.first >= FIRST_VGPR else waves.running
-    words = [waves.defined(operand.first + half, "the address", mask) for half in range(operand.count)]
-    return join(*words).view(np.int64) if operand.count == 2 else words[0].astype(np.int64)
+    low = waves.defined(operand.first, "the address", mask)
+    if operand.count == 1:
+        return low.astype(np.int64)
+    return join(low, waves.defined(operand.first + 1, "the address", mask)).view(np.int64)
 
 
 def resolver(instruction: Instruction, context: Context, size: int) -> Resolve:
@@ -127,7 +129,7 @@ def _buffer(instruction: Instruction, context: Context, size: int) -> Resolve:
         if fields["addr"] and (doubt := waves.read(fields["addr"].first, lanes)[1]) is not None:
             lanes = both(lanes, waves.bits[fields["addr"].first] & ~doubt < records)  # the others vanish in any case
         offset = address_part(waves, fields["addr"], lanes) + immediate
-        if immediate and offset.max() > _DWORD:
+        if immediate and some(offset > _DWORD):
             if context.strict:
                 refuse(offset > _DWORD, lanes, f"its buffer offset wraps, {_DISPUTED}")
             offset &= _DWORD
@@ -135,7 +137,7 @@ def _buffer(instruction: Instruction, context: Context, size: int) -> Resolve:
             return [Route(Space.SCRATCH, offset + (base + scalar - SCRATCH_ADDRESS) // LANES, lanes, size)]
         at = offset + (base + scalar)
         routes = [Route(Space.GLOBAL, at, lanes, size)]
-        if not (offset <= records - scalar - size).all():
+        if some(offset > records - scalar - size):
             routes = _in_range(routes[0], offset, scalar, records)
         if context.strict and size >= 4:
             refuse(at & 3, routes[0].mask, f"its buffer address is not a multiple of 4, {_DISPUTED}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -13,8 +14,9 @@ from rocroller.amdgpu.registers import Register
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.findings import LANES, Array, Unsupported
 from rocroller.emulator.instructions import minifloats
-from rocroller.emulator.instructions.operands import DTYPES, Context, dwords, numbers, reader, typed
-from rocroller.emulator.waves import Registers, all_lanes, join
+from rocroller.emulator.instructions.operands import DTYPES, Context, dwords, numbers, reader, typed_reader
+from rocroller.emulator.storage import UNSIGNED
+from rocroller.emulator.waves import Registers, all_lanes
 
 _F8F6F4 = ("fp8", "bf8", "fp6", "bf6", "fp4")
 _SCALE_BLOCK = 32
@@ -48,39 +50,67 @@ def result_layout(matrix: Matrix) -> tuple[Array, Array, Array]:
 
 
 @cache
-def _input_order(matrix: Matrix, two_runs: bool, transposed: bool) -> Array:
-    """For each place in the stack of matrices, which (item, lane) fills it."""
-    block, row, k = input_layout(matrix, two_runs)
-    order = np.empty((matrix.blocks, matrix.m, matrix.k), np.intp)
-    order[block, row, k] = np.arange(order.size).reshape(block.shape)
-    return np.ascontiguousarray(order.swapaxes(1, 2)) if transposed else order
+def _row_order(matrix: Matrix) -> Array:
+    """An order for the rows of A that makes a single block's product come out as its registers hold it."""
+    return result_layout(matrix)[1][:, :: matrix.n].ravel() if matrix.blocks == 1 else np.arange(matrix.m)
+
+
+def _arranged(order: Array, matrix: Matrix, side: int) -> Array:
+    """A table over (block, row of A or column of B, k), as that side enters the product."""
+    return np.ascontiguousarray(order.swapaxes(1, 2) if side else order[:, _row_order(matrix)])
 
 
 @cache
-def _result_order(matrix: Matrix) -> Array:
-    return np.asarray(np.ravel_multi_index(result_layout(matrix), (matrix.blocks, matrix.m, matrix.n)))
+def _input_order(matrix: Matrix, two_runs: bool, side: int) -> Array:
+    """For each place in the stack of matrices, which (lane, item) fills it."""
+    block, row, k = (part.T for part in input_layout(matrix, two_runs))
+    order = np.empty((matrix.blocks, matrix.m, matrix.k), np.intp)
+    order[block, row, k] = np.arange(order.size).reshape(block.shape)
+    return _arranged(order, matrix, side)
 
 
-def _items(words: list[Array], type_: str, processor: str) -> list[Array]:
-    """The numbers that a lane holds, as floats."""
+@cache
+def _result_order(matrix: Matrix) -> Array | None:
+    """For each (item, lane), its place in the stack of products; None where they are in that order already."""
+    shape = (matrix.blocks, matrix.m, matrix.n)
+    return None if matrix.blocks == 1 else np.asarray(np.ravel_multi_index(result_layout(matrix), shape))
+
+
+def _side_by_side(words: list[Array], axis: int) -> Array:
+    """Registers over (workgroup, wave, lane), with their own axis at position 2 or 3."""
+    shape = [*np.broadcast(*words).shape[:2], LANES]
+    shape.insert(axis, len(words))
+    stack = np.empty(shape, words[0].dtype)
+    by_word = stack.swapaxes(2, axis)
+    for position, word in enumerate(words):
+        by_word[:, :, position] = word
+    return stack
+
+
+def _matrices(words: list[Array], type_: str, processor: str, order: Array) -> Array:
+    """The numbers that some registers hold, as floats."""
+    width = 32 if type_ == "xf32" else minifloats.width_of(type_)
+    if width < 8:
+        items = _side_by_side(minifloats.unpacked(words, width, 32 * len(words) // width), 3)
+    else:
+        items = _side_by_side(words, 3).view(UNSIGNED[width // 8])
+    bits = items.reshape(*items.shape[:2], -1).take(order, axis=2)
     if type_ == "f64":
-        return [join(*words).view(np.float64)]
-    width = minifloats.width_of(type_)
-    items = minifloats.unpacked(words, width, 32 * len(words) // width)
+        return bits.view(np.float64)
     if type_ == "i8":
-        return [bits.astype(np.int8).astype(np.float32) for bits in items]
+        return bits.view(np.int8).astype(np.float32)
     if type_ == "xf32":
-        return [(bits & _XF32_BITS).view(np.float32) for bits in items]
-    dtype = minifloats.dtype_of(type_, processor)
-    values = [minifloats.decoded(bits, dtype) for bits in items]
+        return (bits & _XF32_BITS).view(np.float32)
+    values = minifloats.decoded(bits, minifloats.dtype_of(type_, processor))
     if processor == "gfx90a" and width == 16:  # it flushes denormal inputs
-        return [value * ~(abs(value) < _SMALLEST_NORMAL[type_]) for value in values]
+        values *= ~(abs(values) < _SMALLEST_NORMAL[type_])
     return values
 
 
-def _gathered(items: list[Array], order: Array) -> Array:
-    side_by_side = np.concatenate(np.broadcast_arrays(*map(all_lanes, items)), axis=2)
-    return side_by_side.take(order, axis=2)
+def _kept(batch: Batch, key: object, words: list[Array]) -> Array | None:
+    """What was made of these very registers before. A fragment feeds several instructions, and a sum the next one."""
+    kept = batch.fragments.get(key)
+    return kept[1] if kept and all(map(operator.is_, words, kept[0])) else None
 
 
 def _factor(instruction: Instruction, context: Context, side: int) -> Callable[[Batch, Registers], Array]:
@@ -90,28 +120,28 @@ def _factor(instruction: Instruction, context: Context, side: int) -> Callable[[
     type_, any_format = (matrix.a, matrix.b)[side], matrix.a == "f8f6f4"
     if any_format:
         type_ = _F8F6F4[instruction.modifier(("cbsz", "blgp")[side])]
-    order = _input_order(matrix, any_format and minifloats.width_of(type_) == 8, transposed=side == 1)
+    order = _input_order(matrix, any_format and minifloats.width_of(type_) == 8, side)
     operand: Register = instruction.operands[1 + side]
-    key = (operand, type_, side, matrix)
+    key = (operand, type_, side, instruction.row.name)
 
     def read(batch: Batch, registers: Registers) -> Array:
-        """One fragment feeds several instructions, so it is kept while its registers are."""
         words = registers[operand.first : operand.first + operand.count]
-        kept = batch.fragments.get(key)
-        if kept is None or any(now is not then for now, then in zip(words, kept[0], strict=True)):
-            kept = batch.fragments[key] = (words, _gathered(_items(words, type_, context.processor), order))
-        return kept[1]
+        if (matrices := _kept(batch, key, words)) is None:
+            matrices = _matrices(words, type_, context.processor, order)
+            batch.fragments[key] = (words, matrices)
+        return matrices
 
     if "scaled" not in instruction.row.traits:
         return read
     scale = reader(instruction.operands[4 + side])
     shift = 8 * (instruction.modifier("op_sel") >> side & 1) + 16 * (instruction.modifier("op_sel_hi") >> side & 1)
-    suppliers = np.arange(matrix.m)[:, None] + np.arange(matrix.k) // _SCALE_BLOCK * matrix.m
+    lanes = np.arange(matrix.m)[:, None] + np.arange(matrix.k) // _SCALE_BLOCK * matrix.m
+    suppliers = _arranged(lanes[None], matrix, side)
 
     def read_scaled(batch: Batch, registers: Registers) -> Array:
         exponents = (scale(registers) >> shift & 0xFF).astype(np.int32)
         scales = np.where(exponents == 0xFF, np.nan, np.ldexp(1.0, exponents - 127))
-        return np.asarray(read(batch, registers) * _gathered([scales], (suppliers.T if side else suppliers)[None]))
+        return np.asarray(read(batch, registers) * all_lanes(scales).take(suppliers, axis=2))
 
     return read_scaled
 
@@ -123,16 +153,29 @@ def bind(instruction: Instruction, context: Context) -> Execute:
         raise Unsupported("cbsz, abid and blgp on this instruction")
     read_a, read_b = (_factor(instruction, context, side) for side in (0, 1))
     type_, order = matrix.result, _result_order(matrix)
-    step = DTYPES[type_].itemsize // 4
-    parts = [addend.part(step * n, step) if isinstance(addend, Register) else addend for n in range(len(order))]
-    addends = [typed(reader(part, wide=step == 2), type_) for part in parts]
+    dtype = DTYPES[type_]
+    step = dtype.itemsize // 4
     reads, writes = numbers(instruction.operands[1:]), numbers([result])
+
+    def read_c(batch: Batch, registers: Registers) -> Array:
+        """Over (workgroup, wave, item, lane)."""
+        if not isinstance(addend, Register) or addend.file == "s":
+            return typed_reader(addend, type_)(registers)[..., None]
+        items = _kept(batch, (addend, type_), registers[addend.first : addend.first + addend.count])
+        if items is None:
+            parts = [addend.part(first, step) for first in range(0, addend.count, step)]
+            items = _side_by_side([typed_reader(part, type_)(registers) for part in parts], 2)
+        return items
 
     def compute(batch: Batch, registers: Registers) -> list[Array]:
         products = read_a(batch, registers) @ read_b(batch, registers)
-        items = products.reshape(*products.shape[:2], -1).take(order, axis=2)
+        waves = products.shape[:2]
+        items = products.reshape(*waves, -1, LANES) if order is None else products.reshape(*waves, -1).take(order, 2)
         if type_ == "i32":  # the products of bytes are exact in f32
             items = items.astype(np.int32)
-        return [word for n, add in enumerate(addends) for word in dwords(items[:, :, n] + add(registers), type_)]
+        items = (items + read_c(batch, registers)).astype(dtype, copy=False)
+        words = [word for item in zip(*dwords(items.transpose(2, 0, 1, 3), type_), strict=True) for word in item]
+        batch.fragments[result, type_] = (words, items)
+        return words
 
     return lambda batch: batch.waves.evaluate(partial(compute, batch), reads, writes, across_lanes=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,10 +79,12 @@ def nothing(batch: Batch) -> None:
 
 def numbers(operands: Iterable[object]) -> list[int]:
     """The registers that some operands name."""
-    named = [
-        _ZERO_TESTS.get(op.first, op) for op in operands if isinstance(op, Register) and op.first not in _APERTURES
-    ]
-    return [register.first + offset for register in named for offset in range(register.count)]
+    found: list[int] = []
+    for operand in operands:
+        if isinstance(operand, Register) and operand.first not in _APERTURES:
+            named = _ZERO_TESTS.get(operand.first, operand)
+            found += range(named.first, named.first + named.count)
+    return found
 
 
 def source_operands(instruction: Instruction) -> list[Any]:
@@ -109,7 +113,7 @@ def reader(operand: Register | int, wide: bool = False) -> Read:
         return lambda registers: (tested(registers) == 0).astype(dtype)
     if wide and operand.count > 1:
         return lambda registers: join(registers[first], registers[first + 1])
-    return lambda registers: registers[first].astype(dtype, copy=False)
+    return (lambda registers: registers[first].astype(dtype)) if wide else itemgetter(first)
 
 
 def then(read: Read, change: Callable[[Array], Array]) -> Read:
@@ -124,6 +128,15 @@ def typed(read: Read, type_: str) -> Read:
     if dtype.itemsize == 2:
         return lambda registers: read(registers).astype(np.uint16).view(dtype)
     return read if dtype.kind == "u" else lambda registers: read(registers).view(dtype)
+
+
+@lru_cache(maxsize=4096)
+def typed_reader(operand: Register | int, type_: str) -> Read:
+    read = typed(reader(operand, is_wide(type_)), type_)
+    if isinstance(operand, Register):
+        return read
+    constant = read([])
+    return lambda registers: constant
 
 
 def low_bits(value: Array, width: int) -> Array:
@@ -160,8 +173,10 @@ def is_wide(type_: str) -> bool:
 def dwords(value: Array, type_: str) -> list[Array]:
     """A result as the registers that hold it; 16 bits are zero-extended."""
     dtype = DTYPES[type_]
-    bits = value.astype(dtype, copy=False).view(UNSIGNED[dtype.itemsize])
-    return split(bits) if dtype.itemsize == 8 else [bits.astype(np.uint32, copy=False)]
+    if value.dtype is not dtype:
+        value = value.astype(dtype, copy=False)
+    bits = value if dtype.kind == "u" else value.view(UNSIGNED[dtype.itemsize])
+    return [bits] if dtype.itemsize == 4 else split(bits) if dtype.itemsize == 8 else [bits.astype(np.uint32)]
 
 
 read_exec = reader(EXEC, wide=True)

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from rocroller.emulator.findings import Array
+from rocroller.emulator.findings import Array, some
 from rocroller.emulator.storage import UNSIGNED
 
 _SPLITTER = 2.0**27 + 1
@@ -22,7 +22,7 @@ def bits_of(value: Array) -> Array:
 def flushed(value: Array) -> Array:
     """Denormals become zeros of their sign."""
     small = abs(value) < np.finfo(value.dtype).tiny
-    return np.where(small, value * 0, value) if small.any() else value
+    return np.where(small, value * 0, value) if some(small) else value
 
 
 def _quiet_bit(value: Array) -> int:
@@ -37,10 +37,10 @@ def is_signalling(value: Array) -> Array:
 def extremum(greatest: bool, ignores_nan: bool, a: Array, b: Array) -> Array:
     """The larger or smaller, with -0 below +0. Only a quiet NaN can be ignored."""
     result: Array = np.maximum(a, b) if greatest else np.minimum(a, b)
-    if (result == 0).any():
+    if some(result == 0):
         zero = bits_of(a) & bits_of(b) if greatest else bits_of(a) | bits_of(b)
         result = np.where(a == b, zero.view(a.dtype), result)
-    if (unordered := np.isnan(result)).any():
+    if some(unordered := np.isnan(result)):
         result = np.where(unordered, (bits_of(result) | _quiet_bit(a)).view(a.dtype), result)
         if ignores_nan:
             other = np.where(np.isnan(a), b, a)
@@ -70,7 +70,7 @@ def fma(a: Array, b: Array, c: Array, scale: Array | None = None) -> Array:
         total = product + c
         result: Array = total.astype(np.float32)
         halfway = bits_of(total).astype(np.uint32) << 3 == 1 << 31
-        if not halfway.any() and not ((abs(result) <= _TINY_F32) & (total != 0)).any():
+        if not some(halfway) and not some((abs(result) <= _TINY_F32) & (total != 0)):
             return result
     total = _sum_to_odd(product, c.astype(np.float64))
     return (total if scale is None else np.ldexp(total, scale)).astype(a.dtype)
@@ -137,7 +137,7 @@ def div_scale(value: Array, denominator: Array, numerator: Array) -> tuple[Array
 
 
 def div_fmas(a: Array, b: Array, quotient: Array, scaled: Array) -> Array:
-    if not scaled.any():
+    if not some(scaled):
         return fma(a, b, quotient)
     step = _division_scale(a)
     return fma(a, b, quotient, np.where(scaled, np.where(abs(quotient) >= 2, step, -step), 0).astype(np.int32))
@@ -148,7 +148,7 @@ def div_fixup(quotient: Array, denominator: Array, numerator: Array) -> Array:
     exact = numerator / denominator
     settled = ~np.isfinite(exact) | (exact == 0)
     signed: Array = np.copysign(quotient, exact)
-    return np.where(settled, exact, signed) if settled.any() else signed
+    return np.where(settled, exact, signed) if some(settled) else signed
 
 
 @cache

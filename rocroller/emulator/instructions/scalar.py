@@ -21,13 +21,12 @@ from rocroller.emulator.instructions.operands import (
     Operations,
     dwords,
     evaluation,
-    is_wide,
     low_bits,
     nothing,
     numbers,
     reader,
     source_operands,
-    typed,
+    typed_reader,
     written_numbers,
 )
 from rocroller.emulator.waves import MODE, Registers, split, uniform
@@ -156,7 +155,7 @@ def bind(instruction: Instruction, context: Context) -> Execute:
         return _SPECIAL[row.name](instruction, context)
     results, types, function = operations().find(row.name)
     operands = source_operands(instruction)
-    sources = [typed(reader(operand, is_wide(type_)), type_) for operand, type_ in zip(operands, types, strict=True)]
+    sources = [typed_reader(operand, type_) for operand, type_ in zip(operands, types, strict=True)]
 
     def compute(registers: Registers) -> list[Array]:
         values = function(*[source(registers) for source in sources])

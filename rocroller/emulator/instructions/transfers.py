@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rocroller.amdgpu.costs import access_bytes
-from rocroller.amdgpu.isa.rows import Counter
+from rocroller.amdgpu.isa.rows import Counter, Unit
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import M0, register
 from rocroller.emulator.batch import Batch, Execute
@@ -28,6 +28,17 @@ _SIGNED = re.compile(r"_(sbyte|sshort|i8|i16)")
 Rearrange = Callable[[list[Array]], list[Array]]
 
 
+def _is_coherent(instruction: Instruction, processor: str) -> bool:
+    """gfx90a has one L2, which glc reaches. Later processors have one to an XCD, and sc1 reaches past them."""
+    return bool(instruction.modifier("sc0" if processor == "gfx90a" else "sc1"))
+
+
+def observes(instruction: Instruction, processor: str) -> bool:
+    """Whether it can see what another workgroup has stored."""
+    row = instruction.row
+    return row.unit is Unit.VMEM and ("atomic" in row.traits or _is_coherent(instruction, processor))
+
+
 class _Transfer:
     """A memory instruction, bound. Its methods `load`, `load_to_lds`, `store` and `atomic` execute it."""
 
@@ -42,16 +53,13 @@ class _Transfer:
         self.result_mask = sum(1 << number for number in self.results)
         self.rearrange = _rearrangement(row.name, self.size)
         self.combine = atomic_of(row.name) if "atomic" in row.traits else None
-        # gfx90a has one L2, which glc reaches. Later processors have one to an XCD, and sc1 reaches past them.
         self.one_l2 = context.processor == "gfx90a"
-        self.coherent = bool(instruction.modifier("sc0" if self.one_l2 else "sc1"))
+        self.coherent = _is_coherent(instruction, context.processor)
 
     def _start(self, batch: Batch) -> tuple[list[Route], int]:
         """Find the addresses, and put the instruction in flight."""
         routes, counter = self.resolve(batch.waves), self.instruction.row.counter
         assert counter
-        for route in routes:
-            batch.note_access(route.at, route.mask)
         if counter is not Counter.FLAT:
             return routes, batch.issue(self.instruction, counter, self.result_mask)
         in_lds = [route.space is Space.LDS for route in routes]
@@ -115,7 +123,6 @@ class _Transfer:
         words, waves = self._rearranged(self._fetch(batch, routes, time)), batch.waves
         origin = address_part(waves, M0) & (0x3FFFF if self.context.processor == "gfx950" else 0xFFFF)
         at = origin + self.instruction.modifier("offset") + LANE * (16 if self.size > 4 else 4)
-        batch.note_access(at, waves.lanes)
         batch.lds.store(FILL, at, 4 * len(words), words, waves.lanes, time)
 
     def store(self, batch: Batch) -> None:

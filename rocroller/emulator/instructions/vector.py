@@ -35,6 +35,7 @@ from rocroller.emulator.instructions.operands import (
     source_operands,
     then,
     typed,
+    typed_reader,
     written_numbers,
 )
 from rocroller.emulator.instructions.rounding import flushed, fma
@@ -76,9 +77,9 @@ def bind(instruction: Instruction, context: Context) -> Execute:
 
 
 def _source(instruction: Instruction, index: int, operand: Register | int, type_: str) -> Read:
+    if type_ == "mask" or not instruction.modifiers:
+        return typed_reader(operand, type_)
     read = reader(operand, is_wide(type_))
-    if type_ == "mask":
-        return typed(read, type_)
     modifier, width = instruction.modifier, 8 * DTYPES[type_].itemsize
     if index == 0 and "dpp" in instruction.modifiers:
         read = lanes.dpp_source(instruction, read)
@@ -165,6 +166,8 @@ def _plain(instruction: Instruction, context: Context, operands: Sequence[Any]) 
     place, keeps_old = _placement(instruction, first)
     target = instruction.operands[0].first
     enabled = lanes.dpp_writes(instruction) if "dpp" in instruction.modifiers else None
+    if not place and not enabled and len(operation.results) == 1:
+        return lambda registers: dwords(results(registers)[0], first), False
 
     def compute(registers: Registers) -> list[Array]:
         value, *masks = results(registers)
