@@ -157,7 +157,9 @@ class Arrangement:
         for n, period in enumerate(self.periods):
             edges.append(Split(("row",), (f"repeat{n}", f"phase{n}", f"cycle{n}"), (period, self.phases, 1)))
             edges.append(Xor((f"place{n}", f"phase{n}"), (f"place{n + 1}",)))
-        edges.append(Merge(("item", f"place{len(self.periods)}", "span", "row"), ("offset",), (1, self.chunk, span, length)))
+        edges.append(
+            Merge(("item", f"place{len(self.periods)}", "span", "row"), ("offset",), (1, self.chunk, span, length))
+        )
         plain = (Merge(("along", "row"), ("offset",), (1, length)),)
         return CoordinateGraph(tuple(edges) if self.periods else plain, ("offset",))
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from rocroller.ir import ops
 from rocroller.ir.dtypes import DType, bool_
 from rocroller.ir.errors import Line
-from rocroller.ir.expr import Expr, Index, Var, maximum, minimum, positions, total
+from rocroller.ir.expr import Expr, Index, Var, highest, maximum, minimum, positions, total
 from rocroller.ir.ops import Op
 
 if TYPE_CHECKING:
@@ -70,6 +70,16 @@ class Node:
     def bound_variables(self) -> tuple[Var, ...]:
         """Those that a GRID or LOOP gives its body, or a BIND gives the nodes after it."""
         return (self.attrs["variable"],) if "variable" in self.attrs else self.attrs.get("variables", ())
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The most that a tile can measure along each axis, and at least 1."""
+        return tuple([max(int(highest(size)), 1) for size in self.shape])
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it has at most one element."""
+        return all(highest(size) <= 1 for size in self.shape)
 
     def expressions(self) -> Iterator[Expr]:
         """Those in its shape and its attributes."""

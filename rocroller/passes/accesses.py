@@ -23,7 +23,7 @@ def contiguous_axis(offset: Index, sizes: tuple[Index, ...]) -> int | None:
 
 
 class Indices:
-    """Answers for the expressions within one grid."""
+    """Answers for the expressions within a grid, or a host loop around grids."""
 
     def __init__(self, grid: Node, facts: Facts) -> None:
         self.facts = facts

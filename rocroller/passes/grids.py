@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rocroller.ir import expr, ops
@@ -11,6 +11,7 @@ from rocroller.ir.config import LARGEST_WORKGROUP
 from rocroller.ir.coordinates import CoordinateGraph, Split
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Node, Program, Region
+from rocroller.passes.accesses import Indices
 from rocroller.passes.context import Context
 
 _WORKERS_PER_UNIT = 8
@@ -38,6 +39,17 @@ def tile_starts(grid: Node, number: Index) -> list[Index]:
         row = band * _BAND + expr.select(is_whole, within % _BAND, within % expr.maximum(last, 1))
         tiles[-1:] = row, expr.select(is_whole, within // _BAND, within // expr.maximum(last, 1))
     return [tile * step for tile, step in zip(tiles, grid.attrs["steps"], strict=True)]
+
+
+def map_kernels(program: Program, context: Context, change: Callable[[Node, Indices], Node]) -> Program:
+    """A flattened program with each grid changed."""
+
+    def visit(node: Node, indices: Indices) -> Node:
+        if node.op is ops.GRID:
+            return change(node, indices)
+        return node.copy(regions=(Region(body=[visit(inner, indices) for inner in node.regions[0].body]),))
+
+    return replace(program, body=Region(body=[visit(node, Indices(node, context.facts)) for node in program.body.body]))
 
 
 def flatten_grids(program: Program, context: Context) -> Program:

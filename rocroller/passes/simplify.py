@@ -94,7 +94,9 @@ class _Simplifier(Rewriter):
             return self.number(through(view, source.attrs["value"]), view.dtype, view.shape)
         if source.op is ops.VIEW:
             index = [through(view, at) for at in source.attrs["index"]]
-            return self.view(source.args[0], view.shape, index, expr.all_of([when, through(view, source.attrs["when"])]))
+            return self.view(
+                source.args[0], view.shape, index, expr.all_of([when, through(view, source.attrs["when"])])
+            )
         load = source.args[0] if source.op is ops.CAST else source
         if load.op is ops.LOAD and not load.args and axis_map(view) is None:
             buffer, offset = load.attrs["buffer"], load.attrs["offset"]
@@ -131,25 +133,3 @@ def count_uses(region: Region) -> Counter[Node]:
         for inner in node.regions:
             uses.update(inner.yields)
     return uses
-
-
-def accumulate_in_products(program: Program, context: Context) -> Program:
-    """Turn `x + a @ b` into a product that starts from x, as matrix instructions do, where x is a running sum."""
-    uses = count_uses(program.body)
-    running: set[Node] = set()  # loop-carried values, and what is computed from them
-
-    class Accumulator(Rewriter):
-        def visit(self, old: Node) -> None:
-            if old.op in (ops.LOOP, ops.WHILE):
-                running.update(old.regions[0].params)
-            elif not running.isdisjoint(old.args):
-                running.add(old)
-            for product, addend in (old.args, old.args[::-1]) if old.op is ops.ADD else ():
-                if product.op is ops.DOT and uses[product] == 1 and addend in running:
-                    a, b, c = self.new[product].args
-                    if c.op is ops.CONSTANT and c.attrs["value"] == 0:
-                        self.new[old] = self.add(product.copy(args=(a, b, self.new.get(addend, addend))))
-                        return
-            super().visit(old)
-
-    return Accumulator().run(program) if any(node.op is ops.DOT for node in uses) else program

@@ -64,7 +64,9 @@ def streaming_tile(extents: Sequence[Index], contiguous: int, budget: int, conte
         if isinstance(extent, int):
             size = min(size, next_power_of_two(extent))
         elif place < len(extents) - 1:
-            size = next((limit for limit in (4, 16, 64, 256) if limit < size and _at_most(extent, limit, context)), size)
+            size = next(
+                (limit for limit in (4, 16, 64, 256) if limit < size and _at_most(extent, limit, context)), size
+            )
         sizes.append(size)
         budget //= size
     return sizes

@@ -168,5 +168,7 @@ def _product_tiling(kernel: Fused, context: Context) -> Tiling:
             elif len(tile) != 3:
                 cause = f"The option tile is (m, n, k) for a matrix product, not {context.config.tile}."
                 raise ValueError(describe(cause, term.node.line))
-            sizes |= {axis: size for axis, size in zip((m, n, term.attrs["axis"]), tile, strict=True) if axis is not None}
+            sizes |= {
+                axis: size for axis, size in zip((m, n, term.attrs["axis"]), tile, strict=True) if axis is not None
+            }
     return Tiling(sizes, batch + [axis for axis in (m, n) if axis is not None])

@@ -44,7 +44,9 @@ class RegisterMove(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def register_move(source: Layout, result: Layout, index: View, sizes: tuple[int, ...], wave: int) -> RegisterMove | None:
+def register_move(
+    source: Layout, result: Layout, index: View, sizes: tuple[int, ...], wave: int
+) -> RegisterMove | None:
     """How each lane can fill the result from its own registers, or one other lane's. Past `sizes` is padding."""
     if source.shape == (1,) * source.rank:
         return RegisterMove([0] * result.slot_count, 0)
@@ -78,7 +80,9 @@ class SharedAccess(NamedTuple):
     groups: list[list[int]]  # the slots that each instruction moves
     instruction: SharedRead | None
     addresses: Array | None  # in elements, by thread and instruction; None if they depend on run-time values
-    origin: Callable[[Any, int], tuple[Any, Any]]  # given a thread and an instruction: whose slot its address is that of
+    origin: Callable[
+        [Any, int], tuple[Any, Any]
+    ]  # given a thread and an instruction: whose slot its address is that of
 
 
 def clamped(index: Sequence[Any], arrangement: Arrangement) -> list[Any]:

@@ -115,7 +115,9 @@ def product_scheme(sizes: tuple[int, int, int], operand: DType, threads: int, by
 
     # Neither the order of the sum nor that of the columns matters, so a lane can take adjacent elements for several
     # instructions, and move them in one access. Reads that fetch whole vectors for other lanes do as well without.
-    cooperative = any(r.itemsize == operand.itemsize and r.run * r.itemsize == VECTOR_BYTES for r in target.shared_reads)
+    cooperative = any(
+        r.itemsize == operand.itemsize and r.run * r.itemsize == VECTOR_BYTES for r in target.shared_reads
+    )
     run_k, run_n = a.run(1), d.run(1)
     result_run = _RESULT_RUN if operand.itemsize < 4 else VECTOR_BYTES // dtypes.accumulator_of(operand).itemsize
     cooperative &= instruction is not None

@@ -1,0 +1,70 @@
+"""The pass that turns each grid into a lane program and its launch."""
+
+from __future__ import annotations
+
+import re
+
+from rocroller.ir import expr, ops
+from rocroller.ir.dtypes import int32, int64
+from rocroller.ir.expr import Var
+from rocroller.ir.nodes import Buffer, Node, Program, Region
+from rocroller.ir.plan import Launch, Scalar
+from rocroller.passes.accesses import Indices
+from rocroller.passes.aliasing import written_by
+from rocroller.passes.context import Context
+from rocroller.passes.grids import map_kernels, tile_counts, tile_starts
+from rocroller.passes.lanes.graph import LaneBuilder
+from rocroller.passes.lanes.indices import IndexLowering
+from rocroller.passes.lanes.tiles import TileLowering
+
+_LONGEST_NAME = 64
+
+
+def lower_to_lanes(program: Program, context: Context) -> Program:
+    """Write each kernel as what one lane does."""
+    grids = [node for node in program.body.walk() if node.op is ops.GRID]
+    stem = "rr_" + re.sub(r"[^A-Za-z0-9]+", "_", program.name).strip("_")[:_LONGEST_NAME]
+
+    def lower(grid: Node, indices: Indices) -> Node:
+        return _kernel(grid, indices, context, f"{stem}_{grids.index(grid)}" if len(grids) > 1 else stem)
+
+    return map_kernels(program, context, lower)
+
+
+def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
+    threads, body, b = grid.attrs["workgroup"], grid.regions[0], LaneBuilder(context.target)
+    b.line = grid.line
+    index = IndexLowering(b, indices, threads)
+    index.variables |= {variable: b.number(variable, int64) for variable in indices.ranges}  # host loops' stay so
+    workgroup = Var("workgroup", 0, 2**31 - 2)
+    index.variables[workgroup] = b.emit(ops.WORKGROUP_ID, (), int32)
+    for variable, start, step in zip(
+        grid.attrs["variables"], tile_starts(grid, workgroup), grid.attrs["steps"], strict=True
+    ):
+        dtype = index.type_for(variable)
+        index.variables[variable] = b.pure(
+            ops.MULTIPLY, (index.value(start // step, dtype), index.value(step, dtype)), dtype
+        )
+    TileLowering(index, threads, body).run(body)
+    region, arguments = b.region, _take_arguments(b.region)
+    launch = Launch(
+        kernel=name,
+        workgroups=expr.product(tile_counts(grid)),
+        workgroup=threads,
+        arguments=arguments,
+        shared_bytes=grid.attrs["shared_total"],
+        written=frozenset(written_by(body.body)),
+        wave=context.target.wave,
+    )
+    return Node(ops.KERNEL, attrs={"launch": launch}, line=grid.line, regions=(region,))
+
+
+def _take_arguments(region: Region) -> tuple[Buffer | Scalar, ...]:
+    """Make each number that the host computes an argument. The widest come first, so that none needs padding."""
+    buffers = dict.fromkeys(node.attrs["buffer"] for node in region.walk() if "buffer" in node.attrs)
+    numbers = sorted((node for node in region.walk() if node.op is ops.NUMBER), key=lambda x: -x.dtype.itemsize)
+    scalars: dict[Scalar, int] = {}
+    for node in numbers:
+        place = scalars.setdefault(Scalar(node.attrs["value"], node.dtype), len(buffers) + len(scalars))
+        node.op, node.attrs = ops.ARGUMENT, {"index": place}
+    return *buffers, *scalars

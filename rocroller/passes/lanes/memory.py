@@ -1,0 +1,162 @@
+"""A tile's accesses to global and shared memory, as each lane's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rocroller.ir import expr, ops
+from rocroller.ir.dtypes import bool_, int32, int64
+from rocroller.ir.expr import Index
+from rocroller.ir.layouts import Arrangement, Layout
+from rocroller.ir.nodes import Node
+from rocroller.passes.accesses import contiguous_axis
+from rocroller.passes.lanes.folding import constant_of
+from rocroller.passes.lanes.indices import Frame, IndexLowering
+from rocroller.passes.lanes.words import from_words, join, joined_type, split, to_words
+from rocroller.passes.layouts.moves import View, offset_of, plan_access
+
+Tile = list[Node]  # a lane's scalars, by slot
+_LARGEST_IMMEDIATE = 2**16
+
+
+def within(shape: Sequence[Index]) -> Index:
+    """The condition that an element is not padding."""
+    return expr.all_of(map(expr.less, expr.positions(len(shape)), shape))
+
+
+def copy_number(layout: Layout, thread: Index) -> Index:
+    """What to take from a thread's number to get the first thread that holds the same elements."""
+    number: Index = 0
+    place = 1
+    for digit in layout.threads:
+        if digit.axis is None:
+            number += thread // place % digit.size * place
+        place *= digit.size
+    return number
+
+
+class MemoryLowering:
+    def __init__(self, index: IndexLowering) -> None:
+        self.index, self.b, self.target = index, index.b, index.b.target
+
+    def masks(self, condition: Index, frame: Frame) -> Tile:
+        """A condition at each slot."""
+        b = self.b
+        parts = [[self.index.value(x, bool_) for x in frame.each(part)] for part in expr.conjuncts(condition)]
+        masks = [b.flag(True)] * len(frame.offsets)
+        for part in sorted(parts, key=lambda part: (b.depth(part[0]), len(set(part)))):
+            masks = [b.pure(ops.AND, pair, bool_) for pair in zip(masks, part, strict=True)]
+        return masks
+
+    # Global memory
+
+    def access(self, node: Node, layout: Layout, operands: Sequence[Tile]) -> Tile:
+        b, buffer = self.b, node.attrs["buffer"]
+        values, dynamic = operands[: node.value_count], operands[node.value_count :]
+        axis = contiguous_axis(node.attrs["offset"], node.shape)
+        width = 1 if axis is None else self.index.indices.widest(node, axis, layout.run(axis))
+        groups = layout.runs(axis or 0, width)
+        frame = self.index.frame(layout)._replace(offsets=[layout.offsets[group[0]] for group in groups])
+        is_owner = 1 if node.op is ops.LOAD else expr.zero(copy_number(layout, self.index.thread))
+        masks = self.masks(expr.all_of([node.attrs["when"], within(node.shape), is_owner]), frame)
+        result = [b.constant(0, buffer.dtype)] * layout.slot_count
+        offsets = frame.each(node.attrs["offset"] * buffer.dtype.itemsize)
+        for group, offset, mask in zip(groups, offsets, masks, strict=True):
+            mask = b.pure(ops.AND, (mask, dynamic[1][group[0]]), bool_) if dynamic else mask
+            if constant_of(mask) is not False:
+                *address, immediate = self.address(node, offset, dynamic[0][group[0]] if dynamic else None)
+                items = [[value[slot] for slot in group] for value in values]
+                for slot, item in zip(group, self.move(node, (*address, mask), immediate, items, width), strict=False):
+                    result[slot] = item
+        return self.from_owner(node, layout, result) if "address" in node.attrs else result
+
+    def address(self, node: Node, offset: Index, dynamic: Node | None) -> tuple[Node, Node, int]:
+        """The uniform part, the varying part and the immediate, in bytes."""
+        b, index, buffer = self.b, self.index, node.attrs["buffer"]
+        dtype = int32 if index.indices.is_small(buffer) else int64
+        varying, uniform = index.by_thread(offset)
+        immediate = expr.terms_of(uniform).get((), 0)
+        immediate = immediate % _LARGEST_IMMEDIATE if immediate > 0 else 0
+        uniform -= immediate
+        if dtype == int32 and (dynamic or expr.lowest(varying) < 0 or expr.lowest(uniform) < 0):
+            varying, uniform, immediate = offset, 0, 0
+        moving = index.value(varying, dtype)
+        if dynamic:
+            scaled = b.pure(ops.MULTIPLY, (b.cast(dynamic, dtype), b.constant(buffer.dtype.itemsize, dtype)), dtype)
+            moving = b.pure(ops.ADD, (scaled, moving), dtype)
+        return index.value(uniform, dtype), moving, immediate
+
+    def move(self, node: Node, address: tuple[Node, ...], immediate: int, values: list[Tile], width: int) -> Tile:
+        b, buffer = self.b, node.attrs["buffer"]
+        attrs: dict[str, Any] = {"buffer": buffer, "immediate": immediate}
+        if node.op is ops.LOAD:
+            loaded = b.emit(ops.GLOBAL_LOAD, address, *joined_type(buffer.dtype, width), **attrs)
+            return split(b, loaded, buffer.dtype, width)
+        if node.op is ops.STORE:
+            b.emit(ops.GLOBAL_STORE, (*address, join(b, values[0])), **attrs)
+            return []
+        operands = *address, *(value[0] for value in values)
+        return [b.emit(ops.GLOBAL_ATOMIC, operands, buffer.dtype, kind=node.attrs["kind"], **attrs)]
+
+    def from_owner(self, node: Node, layout: Layout, tile: Tile) -> Tile:
+        owner = self.index.thread - copy_number(layout, self.index.thread)
+        return self.exchange(tile, node.attrs["address"], layout.thread_count, owner, [0])[0][0]
+
+    # Shared memory
+
+    def exchange(
+        self, values: Tile, address: int, threads: int, first: Index, distances: Sequence[int]
+    ) -> tuple[list[Tile], int]:
+        """For each distance, the values of the thread that far from `first`; and the end of the memory used."""
+        b, words = self.b, [to_words(self.b, value) for value in values]
+        own, other = (self.index.value(thread * 4, int32) for thread in (self.index.thread, first))
+        places = {word: 0 for value in words for word in value if word.op is not ops.CONSTANT}
+        for word in places:
+            places[word], address = address, address + 4 * threads
+            b.emit(ops.SHARED_STORE, (own, word), immediate=places[word])
+        b.emit(ops.BARRIER, orders_global=False)
+
+        def fetched(distance: int) -> Tile:
+            got = {
+                word: b.emit(ops.SHARED_LOAD, (other,), word.dtype, immediate=place + 4 * distance, instruction=None)
+                for word, place in places.items()
+            }
+            return [from_words(b, [got.get(w, w) for w in own], x.dtype) for own, x in zip(words, values, strict=True)]
+
+        return [fetched(distance) for distance in distances], address
+
+    def shared_addresses(
+        self, copy: Node, layout: Layout, view: View, reads: bool
+    ) -> tuple[list[tuple[list[int], Node, int]], Any]:
+        """For each instruction its slots, address and immediate; and the cooperative read, if it is one."""
+        arrangement: Arrangement = copy.attrs["arrangement"]
+        itemsize, target = copy.dtype.itemsize, self.target
+        plan = plan_access(arrangement, layout, view, itemsize, target.shared_reads if reads else (), target.wave)
+        table = plan.addresses
+        bases: dict[Any, tuple[Node, int]] = {}  # instructions whose addresses differ by a constant share a register
+        found = {}
+        for number in range(len(plan.groups)) if table is None else table[0].argsort().tolist():
+            start = 0 if table is None else int(table[0, number])
+            pattern = number if table is None else (table[:, number] - start).tobytes()
+            if pattern not in bases:
+                offset = offset_of(arrangement, layout, view, *plan.origin(self.index.thread, number))
+                bases[pattern] = self.index.value(offset * itemsize, int32), start
+            base, base_start = bases[pattern]
+            found[number] = plan.groups[number], base, copy.attrs["address"] + (start - base_start) * itemsize
+        return [found[number] for number in range(len(found))], plan.instruction
+
+    def to_shared(self, node: Node, layout: Layout, tile: Tile) -> None:
+        for slots, address, immediate in self.shared_addresses(node, layout, expr.positions(layout.rank), False)[0]:
+            self.b.emit(ops.SHARED_STORE, (address, join(self.b, [tile[slot] for slot in slots])), immediate=immediate)
+
+    def from_shared(self, node: Node, layout: Layout) -> Tile:
+        b, dtype = self.b, node.dtype
+        accesses, read = self.shared_addresses(node.args[0], layout, node.attrs["index"], True)
+        tile: dict[int, Node] = {}
+        for slots, address, immediate in accesses:
+            loaded = b.emit(
+                ops.SHARED_LOAD, (address,), *joined_type(dtype, len(slots)), immediate=immediate, instruction=read
+            )
+            tile.update(zip(slots, split(b, loaded, dtype, len(slots)), strict=True))
+        return [tile[slot] for slot in range(layout.slot_count)]

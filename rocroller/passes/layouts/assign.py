@@ -1,0 +1,160 @@
+"""The pass that gives tiles their layouts, and converts between layouts where neighbours disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from rocroller.ir import expr, ops
+from rocroller.ir.builder import Rewriter
+from rocroller.ir.expr import Index
+from rocroller.ir.layouts import Layout
+from rocroller.ir.nodes import Node, Program, Shape, parameter
+from rocroller.passes.accesses import Indices
+from rocroller.passes.context import Context
+from rocroller.passes.grids import map_kernels
+from rocroller.passes.layouts.choice import ACCESSES, LayoutChoice, fastest_axis, kept_axes
+from rocroller.passes.layouts.exchanges import scratch_bytes
+from rocroller.passes.layouts.moves import choose_arrangement, register_move
+from rocroller.passes.layouts.schemes import replicated
+from rocroller.passes.simplify import axis_map
+
+_SECTOR_BYTES = 32  # a wave that touches fewer adjacent bytes wastes memory transactions
+_MOST_DETOUR_BYTES = 64 << 10
+
+
+def assign_layouts(program: Program, context: Context) -> Program:
+    """Choose each kernel's workgroup size, and which threads hold which elements."""
+
+    def assign(grid: Node, indices: Indices) -> Node:
+        choice = LayoutChoice(grid.regions[0], indices, context)
+        body = _Assigner(choice, context).rewrite_region(grid.regions[0])
+        return grid.copy(attrs=grid.attrs | {"workgroup": choice.threads}, regions=(body,))
+
+    return map_kernels(program, context, assign)
+
+
+def is_zero_past_end(tile: Node, axis: int) -> bool:
+    """Whether a tile's padding along an axis is known to be zeros, as a load leaves it."""
+    if tile.op is ops.CAST:
+        return is_zero_past_end(tile.args[0], axis)
+    if tile.op is ops.VIEW and axis in (axes := axis_map(tile) or ()):
+        source, along = tile.args[0], axes.index(axis)
+        same_padding = tile.layout and source.layout and tile.layout.shape[axis] == source.layout.shape[along]
+        return bool(same_padding) and source.shape[along] == tile.shape[axis] and is_zero_past_end(source, along)
+    return tile.op is ops.LOAD
+
+
+class _Assigner(Rewriter):
+    def __init__(self, choice: LayoutChoice, context: Context) -> None:
+        super().__init__()
+        self.choice, self.context, self.target = choice, context, context.target
+        self.old = Node(ops.PARAMETER)
+
+    def visit(self, old: Node) -> None:
+        self.old = old
+        super().visit(old)
+
+    def define(self, old: Node) -> Node:
+        return parameter(old.dtype, old.shape, self.choice[old])
+
+    def rule(self, node: Node) -> Node | Sequence[Node]:
+        layout = self.choice[self.old]
+        if node.op is ops.VIEW and node.args[0].layout:
+            return self.convert(node.args[0], layout, node.shape, node.attrs["index"], node.attrs["when"])
+        if node.op is ops.DOT:
+            return self.coerce(self.product(node), layout)
+        if node.op in ACCESSES:
+            return self.access(node, layout)
+        if layout and (node.op is ops.REDUCE or node.op is ops.SCAN):
+            return self.combination(node, layout)
+        return self.keep(node.copy(layout=layout) if layout else node)
+
+    # Conversions
+
+    def coerce(self, tile: Node, layout: Layout | None) -> Node:
+        if tile.layout is None or tile.layout == layout:
+            return tile
+        return self.convert(tile, layout, tile.shape, expr.positions(len(tile.shape)))
+
+    def convert(
+        self,
+        tile: Node,
+        layout: Layout | None,
+        shape: Shape,
+        index: tuple[Index, ...],
+        when: Index = 1,
+        sizes: tuple[int, ...] | None = None,
+    ) -> Node:
+        """tile[index] in a layout, or as a single element. Only the elements within `sizes` need arrive."""
+        assert tile.layout is not None
+        view = Node(ops.VIEW, (tile,), tile.dtype, shape, {"index": index, "when": when}, self.line, layout=layout)
+        wanted = layout or replicated(len(shape), self.choice.threads)
+        if move := register_move(tile.layout, wanted, index, sizes or view.sizes, self.target.wave):
+            return self.add(view.with_attrs(slots=tuple(move.slots), lane_mask=move.lane_mask))
+        arrangement = choose_arrangement(tile.layout, wanted, index, tile.dtype.itemsize, self.target)
+        size = arrangement.size * tile.dtype.itemsize
+        copy = self.emit(ops.TO_SHARED, (tile,), tile.dtype, tile.shape, arrangement=arrangement, shared_bytes=size)
+        return self.add(view.copy(op=ops.FROM_SHARED, args=(copy,)))
+
+    # Operations
+
+    def product(self, node: Node) -> Node:
+        scheme, body = self.choice.schemes[self.old], self.region.body
+        first = len(body)
+        a, b = self.operand(node.args[0], scheme.a, 1), self.operand(node.args[1], scheme.b, 0)
+        # Both operands are written before either is read, so that one barrier serves them.
+        body[first:] = sorted(body[first:], key=lambda x: x.op is ops.FROM_SHARED or x is a or x is b)
+        self.context.notes.append(f"{node.line}: multiplies {a.sizes} by {b.sizes} with {scheme}.")
+        args = a, b, self.coerce(node.args[2], scheme.d)
+        return self.add(node.copy(args=args, attrs={"scheme": scheme}, layout=scheme.d))
+
+    def operand(self, tile: Node, layout: Layout, summed: int) -> Node:
+        """An operand's fragments, with zeros past its end along the axis that is summed."""
+        depth = layout.shape[summed]
+        is_padded = tile.shape[summed] != depth
+        fills_first = tile.layout is not None and tile.layout.shape[summed] >= depth
+        if is_padded and fills_first and not is_zero_past_end(tile, summed):
+            tile = self.filled(tile, summed, tile.layout)
+        if tile.layout and tile.layout != layout:
+            sizes = tuple(depth if axis == summed else size for axis, size in enumerate(tile.sizes))
+            tile = self.convert(tile, layout, tile.shape, expr.positions(2), sizes=sizes)
+        return self.filled(tile, summed, layout) if is_padded and not fills_first else tile
+
+    def filled(self, tile: Node, axis: int, layout: Layout | None) -> Node:
+        return self.add(
+            Node(ops.FILL_PADDING, (tile,), tile.dtype, tile.shape, {"axis": axis}, self.line, layout=layout)
+        )
+
+    def access(self, node: Node, layout: Layout | None) -> Node:
+        if node.op is ops.ATOMIC and (layout is None or any(digit.axis is None for digit in layout.threads)):
+            slots = layout.slot_count if layout else 1
+            node = node.with_attrs(shared_bytes=8 * slots * self.choice.threads)  # for its owners to share the result
+        elif (
+            layout and node.op is not ops.ATOMIC and len(node.args) == node.value_count and self.scatters(node, layout)
+        ):
+            own = self.choice.streaming(node.sizes, [node])
+            moved = self.add(node.copy(args=tuple(self.coerce(arg, own) for arg in node.args), layout=own))
+            return moved if node.op is ops.STORE else self.coerce(moved, layout)
+        return self.add(node.copy(layout=layout))
+
+    def scatters(self, access: Node, layout: Layout) -> bool:
+        """Whether a wave would touch memory in such small pieces that a detour through shared memory pays."""
+        axis, itemsize = fastest_axis(access), access.attrs["buffer"].dtype.itemsize
+        elements = prod(access.sizes)
+        return (
+            axis is not None
+            and layout.run(axis, self.target.wave) < min(_SECTOR_BYTES // itemsize, access.sizes[axis])
+            and 2 * layout.thread_count
+            <= elements
+            <= min(_MOST_DETOUR_BYTES, self.target.shared_bytes // 2) // itemsize
+        )
+
+    def combination(self, node: Node, layout: Layout) -> Sequence[Node]:
+        wanted = [self.choice[result] for result in node.results]
+        own = layout.with_axes(kept_axes(node)) if node.op is ops.REDUCE else layout
+        results = tuple(parameter(x.dtype, x.shape, None if x.is_single else own) for x in node.results)
+        if size := scratch_bytes(node, layout, self.target.wave):
+            node = node.with_attrs(shared_bytes=size)
+        self.add(node.copy(results=results, layout=layout))
+        return [self.coerce(result, layout) for result, layout in zip(results, wanted, strict=True)]

@@ -1,0 +1,169 @@
+"""Choosing a layout for each of a kernel's tiles.
+
+Tiles that meet element by element form a group, which has one layout. Products choose first, then the largest groups, by
+how they access memory; each choice spreads through views and reductions, so that those cost nothing.
+
+Two kinds of tile have no layout. One with a single element is held by every thread. A free one is made of indices,
+constants and single elements alone, and is computed in whatever layout its user has."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from math import prod
+
+from rocroller.ir import expr, ops
+from rocroller.ir.layouts import Layout
+from rocroller.ir.nodes import Node, Region
+from rocroller.passes.accesses import VECTOR_BYTES, Indices, contiguous_axis
+from rocroller.passes.context import Context
+from rocroller.passes.layouts.schemes import Scheme, blocked, product_scheme
+from rocroller.passes.layouts.workgroups import workgroup_size
+from rocroller.passes.simplify import axis_map
+
+ACCESSES = (ops.LOAD, ops.STORE, ops.ATOMIC)
+_SUMMED_RUN_BYTES = 8  # that a lane should write at once, where a product reads across the rows that were loaded
+
+
+@dataclass(eq=False, slots=True)
+class _Group:
+    sizes: tuple[int, ...]
+    members: list[Node]
+    layout: Layout | None = None
+    followers: list[tuple[Node, Sequence[int | None]]] = field(default_factory=list)  # and their axes in this group
+    summed: tuple[int, int] | None = None  # an axis that a product sums over, and the run wanted along it
+
+
+def fastest_axis(access: Node) -> int | None:
+    return contiguous_axis(access.attrs["offset"], access.shape)
+
+
+class LayoutChoice:
+    def __init__(self, body: Region, indices: Indices, context: Context) -> None:
+        self.indices, self.target = indices, context.target
+        self.groups: dict[Node, _Group] = {}
+        self.schemes: dict[Node, Scheme] = {}
+        nodes = list(body.walk())
+        for node in nodes:
+            self.enrol(node)
+        for node in nodes:
+            self.connect(node)
+        self.threads = workgroup_size([_operand(node) for node in self.groups], context)
+        self.choose_for_products([node for node in nodes if node.op is ops.DOT])
+        for group in sorted(dict.fromkeys(self.groups.values()), key=_precedence, reverse=True):
+            if group.layout is None:
+                accesses = [node for node in group.members if node.op in ACCESSES]
+                self.spread(group, self.streaming(group.sizes, accesses, group.summed))
+
+    def __getitem__(self, node: Node) -> Layout | None:
+        group = self.groups.get(node)
+        return group and group.layout
+
+    # Groups
+
+    def enrol(self, node: Node) -> None:
+        is_computed = node.op.arity or node.op is ops.VIEW or node.op is ops.CONSTANT or node.op is ops.NUMBER
+        if is_computed and self.groups.keys().isdisjoint(node.args):
+            return
+        for tile in (node, *node.results, *(param for region in node.regions for param in region.params)):
+            if not _operand(tile).is_single:
+                self.groups[tile] = _Group(_operand(tile).sizes, [tile])
+
+    def join(self, tiles: Iterable[Node]) -> None:
+        groups = sorted({self.groups[x]: None for x in tiles if x in self.groups}, key=lambda g: -len(g.members))
+        for other in groups[1:]:
+            groups[0].sizes = tuple(map(max, groups[0].sizes, other.sizes))
+            groups[0].members += other.members
+            groups[0].followers += other.followers
+            self.groups.update(dict.fromkeys(other.members, groups[0]))
+
+    def follow(self, leader: Node, follower: Node, axes: Sequence[int | None]) -> None:
+        if leader in self.groups and follower in self.groups:
+            self.groups[leader].followers.append((follower, axes))
+
+    def connect(self, node: Node) -> None:
+        if node.op.effect is ops.Effect.NESTED:
+            flows = [node.args] if node.op is not ops.BRANCH else []
+            flows += [values for region in node.regions for values in (region.params, region.yields) if values]
+            for place in range(1, len(node.results) + 1):
+                self.join(values[-place] for values in (node.results, *flows))
+        elif node.op is ops.VIEW:
+            if (axes := axis_map(node)) is not None:
+                self.follow(node, node.args[0], axes)
+                if prod(node.sizes) == prod(node.args[0].sizes):
+                    self.follow(
+                        node.args[0], node, [axes.index(n) if n in axes else None for n in range(len(node.shape))]
+                    )
+        elif node.op is ops.REDUCE:
+            self.join((node, *node.args))
+            self.join(node.results)
+            self.follow(node, node.results[0], kept_axes(node))
+        else:
+            self.join((node, *node.results, *(node.args[2:] if node.op is ops.DOT else node.args)))
+
+    def spread(self, first: _Group, layout: Layout) -> None:
+        pending = [(first, layout)]
+        for group, layout in pending:
+            if group.layout is None and all(map(int.__le__, group.sizes, layout.shape)):
+                group.layout = layout
+                pending += [(self.groups[node], layout.with_axes(axes)) for node, axes in group.followers]
+
+    # Choices
+
+    def choose_for_products(self, products: list[Node]) -> None:
+        results = {self.groups.get(node) for node in products} - {None}
+        by_rows = any(self.groups.get(node.args[0]) in results for node in products)
+        for node in products:
+            a, b, _ = node.args
+            scheme = product_scheme((*node.sizes, a.sizes[1]), a.dtype, self.threads, by_rows, self.target)  # type: ignore[arg-type]
+            self.schemes[node] = scheme
+            if node in self.groups:
+                self.spread(self.groups[node], scheme.d)
+            if not any(read.itemsize == a.dtype.itemsize for read in self.target.shared_reads):
+                run = max(_SUMMED_RUN_BYTES // a.dtype.itemsize, 1)
+                self.mark_summed(a, 1, min(run, scheme.a.run(1)))
+                self.mark_summed(b, 0, min(run, scheme.b.run(0)))
+
+    def mark_summed(self, operand: Node, axis: int, run: int) -> None:
+        pending, seen = [(operand, axis)], {operand}
+        for node, axis in pending:
+            if node in self.groups:
+                self.groups[node].summed = axis, run
+            if node.op is ops.VIEW and axis in (axes := axis_map(node) or ()):
+                pending.append((node.args[0], axes.index(axis)))
+            elif node.op.arity:
+                pending += [(arg, axis) for arg in node.args if arg not in seen]
+                seen.update(node.args)
+
+    def streaming(
+        self, sizes: tuple[int, ...], accesses: Sequence[Node], summed: tuple[int, int] | None = None
+    ) -> Layout:
+        """Lanes side by side in memory, each with the widest vector that the accesses allow."""
+        votes: Counter[int | None] = Counter()
+        for access in accesses:
+            votes[fastest_axis(access)] += 2 + (access.op is ops.STORE)
+        del votes[None]
+        order = sorted(range(len(sizes)), key=lambda axis: (sizes[axis] > 1, votes[axis], axis), reverse=True)
+        fastest, share = order[0], 1 << max(prod(sizes) // self.threads, 1).bit_length() - 1
+        widths = [
+            self.indices.widest(x, fastest, min(share, VECTOR_BYTES)) for x in accesses if fastest_axis(x) == fastest
+        ]
+        runs = {fastest: max(widths, default=1)}
+        if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
+            runs[summed[0]] = min(summed[1], share // runs[fastest])
+        return blocked(sizes, self.threads, order, runs)
+
+
+def kept_axes(reduction: Node) -> list[int]:
+    return [axis for axis in range(len(reduction.args[0].shape)) if axis not in reduction.attrs["axes"]]
+
+
+def _operand(node: Node) -> Node:
+    """A reduction or a scan stands for the tiles that it takes."""
+    return node.args[0] if node.op is ops.REDUCE or node.op is ops.SCAN else node
+
+
+def _precedence(group: _Group) -> tuple[int, int]:
+    ranks = {ops.LOAD: 2, ops.ATOMIC: 1, ops.STORE: 1}
+    return prod(group.sizes), max(ranks.get(node.op, 0) for node in group.members)

@@ -1,0 +1,60 @@
+"""The steps by which a reduction or a scan combines the elements along some axes: one for each digit of the layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import gcd
+from typing import Literal, NamedTuple
+
+from rocroller.ir import ops
+from rocroller.ir.layouts import Layout
+from rocroller.ir.nodes import Node
+
+
+class Step(NamedTuple):
+    """Combines the values whose slot's or thread's number differs in one digit."""
+
+    among: Literal["slots", "lanes", "threads"]  # lanes swap by shuffles, and threads through shared memory
+    axis: int
+    stride: int  # of the digit, along the axis
+    size: int
+    place: int = 0  # of the digit, in a thread's number
+
+
+def _digits(layout: Layout, axes: Sequence[int], wave: int) -> Iterator[Step]:
+    for axis, size, stride in layout.slots:
+        if axis in axes:
+            yield Step("slots", axis, stride, size)
+    place = 1
+    for axis, size, stride in layout.threads:
+        if axis in axes:
+            shuffled = gcd(size, wave // place) if wave % place == 0 else 1
+            for bit in range(shuffled.bit_length() - 1):
+                yield Step("lanes", axis, stride << bit, 2, place << bit)
+            if size > shuffled:
+                yield Step("threads", axis, stride * shuffled, size // shuffled, place * shuffled)
+        place *= size
+
+
+def is_ordered(node: Node) -> bool:
+    return node.op is ops.SCAN or node.attrs["identity"] is None
+
+
+def steps_of(node: Node, layout: Layout, wave: int) -> list[Step]:
+    """Cheap steps first where the order is free; else neighbours first."""
+    steps = list(_digits(layout, node.attrs["axes"] if node.op is ops.REDUCE else [node.attrs["axis"]], wave))
+    if is_ordered(node):
+        return sorted(steps, key=lambda step: (-step.axis, step.stride))
+    return sorted(steps, key=lambda step: ("slots", "lanes", "threads").index(step.among))
+
+
+def scratch_bytes(node: Node, layout: Layout, wave: int) -> int:
+    """Every exchange through shared memory has room of its own, so one barrier serves it."""
+    words = sum(max(arg.dtype.itemsize // 4, 1) for arg in node.args) + (node.attrs["identity"] is None)
+    values, total = layout.slot_count, 0
+    for step in steps_of(node, layout, wave):
+        if step.among == "slots":
+            values //= step.size
+        elif step.among == "threads":
+            total += 4 * words * values * layout.thread_count
+    return total

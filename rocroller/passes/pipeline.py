@@ -1,0 +1,51 @@
+"""The passes, in order: from the traced program to one lane program for each GPU kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rocroller.ir.nodes import Program
+from rocroller.passes.barriers import place_barriers
+from rocroller.passes.context import Context
+from rocroller.passes.expansions import expand_elementwise
+from rocroller.passes.fusion.fuse import fuse
+from rocroller.passes.grids import flatten_grids
+from rocroller.passes.lanes.kernels import lower_to_lanes
+from rocroller.passes.layouts.assign import assign_layouts
+from rocroller.passes.loops import hoist_invariants, prefetch
+from rocroller.passes.products import accumulate_in_products, unbatch_products
+from rocroller.passes.shared_memory import allocate_shared
+from rocroller.passes.simplify import drop_dead_nodes, simplify
+from rocroller.passes.specialise import specialise_strides
+from rocroller.passes.tiling import choose_tiles
+
+PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
+    specialise_strides,
+    choose_tiles,
+    simplify,
+    fuse,
+    flatten_grids,
+    unbatch_products,
+    simplify,
+    accumulate_in_products,
+    assign_layouts,
+    expand_elementwise,
+    drop_dead_nodes,
+    hoist_invariants,
+    prefetch,
+    allocate_shared,
+    place_barriers,
+    lower_to_lanes,
+)
+
+
+def lower(program: Program, context: Context, until: str | None = None, verify: bool = False) -> Program:
+    """Run every pass, or stop after the last one of a name. `verify` checks the program after each."""
+    names = [step.__name__ for step in PIPELINE]
+    for step in PIPELINE[: len(names) - names[::-1].index(until) if until else None]:
+        program = step(program, context)
+        if verify:
+            from rocroller.ir import verify as rules
+
+            rules.verify(program, context.facts.values, step.__name__)
+    return program
