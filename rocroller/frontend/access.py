@@ -41,7 +41,9 @@ def getitem(tensor: Any, key: Any) -> Tensor:
     x = values.usable(tensor)
     selection = _everything(x) if key is Ellipsis else select(x, key)
     if not current().scope.tiled:
-        return values.viewed(x, selection.dims, selection.coordinates) if selection.is_view else memory.load(x, selection)
+        return (
+            values.viewed(x, selection.dims, selection.coordinates) if selection.is_view else memory.load(x, selection)
+        )
     result = memory.load(x, selection)
     if not x.cell.tiled:
         result.cell.update = _Update(x, key, selection)
@@ -91,8 +93,12 @@ def _copy_to(dst: Any, src: Any, where: Any = True) -> None:
 def _write_result(out: Any, result: Any) -> Any:
     target, value = values.usable(out), values.operand(result)
     if not target.writeable and not isinstance(out, Tensor):
-        raise refusal("A NumPy array made in a kernel is a constant.", "make it with `rr.zeros`, `rr.full` or `rr.empty`")
-    if not is_same_kind(value.dtype, target.dtype) and not (value.weak and target.dtype in dtypes.INTEGERS and value.dtype != dtypes.float64):
+        raise refusal(
+            "A NumPy array made in a kernel is a constant.", "make it with `rr.zeros`, `rr.full` or `rr.empty`"
+        )
+    if not is_same_kind(value.dtype, target.dtype) and not (
+        value.weak and target.dtype in dtypes.INTEGERS and value.dtype != dtypes.float64
+    ):
         raise TypeError(describe(f"A result of {value.dtype} cannot be written in place to {target.dtype}."))
     if value.ndim > target.ndim:
         raise sizes.mismatch("A result of shape {} cannot be written in place to shape {}.", value.dims, target.dims)
@@ -110,7 +116,9 @@ def _in_place(ufunc: np.ufunc, python_name: str, x: Tensor, other: Any) -> Any:
     update, y = x.cell.update, values.operand(other)
     _write_result(x, operate(ufunc, python_name, x, y))
     if update is not None and update.addend is None and ufunc in (np.add, np.subtract):
-        addend = values.copied(y) if ufunc is np.add else np.negative(y if y.dtype in dtypes.FLOATS else astype(y, x.dtype))
+        addend = (
+            values.copied(y) if ufunc is np.add else np.negative(y if y.dtype in dtypes.FLOATS else astype(y, x.dtype))
+        )
         x.cell.update = update._replace(addend=addend)
     return x
 

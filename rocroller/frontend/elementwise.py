@@ -44,7 +44,9 @@ def _compare(op: ops.Op, operands: Sequence[Tensor]) -> Tensor:
     common = common_type(operands)
     types = [common, common]
     if all(x.dtype in dtypes.INTEGERS for x in operands):
-        if common not in dtypes.INTEGERS or any(x.weak and x.dtype != common and not _fits(x, common) for x in operands):
+        if common not in dtypes.INTEGERS or any(
+            x.weak and x.dtype != common and not _fits(x, common) for x in operands
+        ):
             types = [dtypes.uint64 if x.dtype == dtypes.uint64 else dtypes.int64 for x in operands]
     elif common in dtypes.NARROW_FLOATS:
         operands = [values.from_node(values.read(x, common)) if x.weak else x for x in operands]
@@ -141,7 +143,9 @@ def _next_narrow(x: Tensor, toward: Tensor) -> Any:
         return None
     x, toward = astype(x, dtype), astype(toward, dtype)
     bits = view(x, dtypes.int16)
-    stepped = where(x == 0, view(toward, dtypes.int16) & -0x8000 | 1, where((toward > x) == (x > 0), bits + 1, bits - 1))
+    stepped = where(
+        x == 0, view(toward, dtypes.int16) & -0x8000 | 1, where((toward > x) == (x > 0), bits + 1, bits - 1)
+    )
     return where(np.isnan(x) | np.isnan(toward), np.nan, where(x == toward, toward, view(stepped, dtype)))
 
 
@@ -206,7 +210,7 @@ def _bit_length(n: Number) -> Any:
     return values.for_user(expr.call("bit_length", values.index_of(n), lo=0))
 
 
-def _rounded(x: Tensor, dtype: DType) -> Node:
+def rounded(x: Tensor, dtype: DType) -> Node:
     if x.dtype in dtypes.NARROW_FLOATS:
         return current().cast(values.read(x, x.dtype), dtype)
     return values.read(x, dtype)
@@ -217,7 +221,7 @@ def astype(x: Any, dtype: Any, copy: bool = True) -> Any:
     tensor, dtype = values.operand(x), supported(dtype)
     if isinstance(tensor, Number) and tensor.on_host and not tensor.weak:
         return formulas.host_call(f"np.{dtype.name}", formulas.host_value(tensor))
-    return values.from_node(_rounded(tensor, dtype))
+    return values.from_node(rounded(tensor, dtype))
 
 
 @handles("view")
@@ -266,7 +270,9 @@ def cast(x: Any, dtype: Any, saturate: bool = False, rounding: str = "nearest") 
         raise ValueError(describe(f"The rounding is 'nearest' or 'down', not {rounding!r}."))
     if rounding == "down" and dtype in dtypes.INTEGERS and tensor.dtype in dtypes.FLOATS:
         tensor = np.floor(tensor)
-    result = _saturated(tensor, dtype) if saturate and dtypes.bool_ not in (dtype, tensor.dtype) else astype(tensor, dtype)
+    result = (
+        _saturated(tensor, dtype) if saturate and dtypes.bool_ not in (dtype, tensor.dtype) else astype(tensor, dtype)
+    )
     if rounding == "down" and dtype in dtypes.FLOATS:
         lower = np.nextafter(result, -np.inf)
         result = astype(where((result > tensor) & (np.isfinite(lower) | (not saturate)), lower, result), dtype)

@@ -176,7 +176,11 @@ def _as_formula(node: Node) -> Any:
             return int(value)
         return values.index_of(values.number(value, node.dtype, weak=False)) if sizes.is_host(value) else value
     if not node.shape:
-        return _truth(values.bound(current().cast(node, dtypes.int32))) if node.dtype == dtypes.bool_ else values.bound(node)
+        return (
+            _truth(values.bound(current().cast(node, dtypes.int32)))
+            if node.dtype == dtypes.bool_
+            else values.bound(node)
+        )
     operands = [_as_formula(arg) for arg in node.args]
     if node.op is ops.VIEW:
         return values.moved(operands[0], node.attrs["index"])

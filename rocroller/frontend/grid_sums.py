@@ -82,7 +82,7 @@ def add_across_grid(x: Tensor, selection: Selection, addend: Tensor) -> bool:
 
 def _covers(grid: Grid, x: Tensor, selection: Selection) -> bool:
     """Whether the tiles of the other dimensions select each element once."""
-    if current().scope.kind != "grid" or selection.has_data or selection.when != 1:
+    if current().scope.kind != "grid" or current().scope.conditional or selection.has_data or selection.when != 1:
         return False
     tiles = {
         variable: (stop, expr.minimum(step, stop - variable))
@@ -90,7 +90,9 @@ def _covers(grid: Grid, x: Tensor, selection: Selection) -> bool:
     }
     if len(selection.dims) != x.ndim:
         return False
-    for at, coordinate, count, size in zip(expr.positions(x.ndim), selection.coordinates, selection.dims, x.dims, strict=True):
+    for at, coordinate, count, size in zip(
+        expr.positions(x.ndim), selection.coordinates, selection.dims, x.dims, strict=True
+    ):
         start = coordinate - at
         stop, whole = (count, count) if start == 0 else tiles.pop(start, (0, None))  # type: ignore[arg-type]
         if count != whole or not sizes.same_size(stop, size):
@@ -110,19 +112,19 @@ def _partial_sums(grid: Grid, axes: list[int], x: Tensor, needs_zeros: bool) -> 
     values.in_memory(x)
     target = values.viewed(x, x.dims, expr.positions(x.ndim))
     target.scope = outside
-    return PartialSums(target, Tensor(Cell(outside, dims, buffer=buffer), buffer.dtype), needs_zeros)
+    return PartialSums(target, Tensor(Cell(outside, dims, buffer.dtype, buffer=buffer), buffer.dtype), needs_zeros)
 
 
-def clear_sums(grid: Grid) -> None:
-    """What comes before the grid."""
+def clear_sums(sums: Iterable[PartialSums]) -> None:
+    """What comes before the outermost grid."""
     trace = current()
-    for _, partials, needs_zeros in grid.sums.values():
+    for _, partials, needs_zeros in sums:
         if needs_zeros:
             buffer = values.in_memory(partials)
             trace.store(buffer, trace.constant(0, buffer.dtype, buffer.shape), buffer.whole)
 
 
-def finish_sums(grid: Grid) -> None:
-    """What comes after the grid."""
-    for target, partials, _ in grid.sums.values():
+def finish_sums(sums: Iterable[PartialSums]) -> None:
+    """What comes after it."""
+    for target, partials, _ in sums:
         target += partials.sum(tuple(range(partials.ndim - target.ndim)), dtype=partials.dtype)

@@ -25,7 +25,11 @@ def _address(x: Tensor, selection: Selection) -> tuple[Buffer, Index, tuple[Node
     terms = [data if stride == 1 else data * values.for_user(stride) for data, stride in steps if data is not None]
     added = sum(terms[1:], terms[0]) if terms else values.usable(0)
     mask = values.usable(True if selection.mask is None else selection.mask)
-    return buffer, offset, tuple(values.read(y, t, selection.dims) for y, t in ((added, dtypes.int64), (mask, dtypes.bool_)))
+    return (
+        buffer,
+        offset,
+        tuple(values.read(y, t, selection.dims) for y, t in ((added, dtypes.int64), (mask, dtypes.bool_))),
+    )
 
 
 def _written(x: Tensor, value: Tensor, selection: Selection, buffer: Buffer) -> Node:
@@ -34,7 +38,9 @@ def _written(x: Tensor, value: Tensor, selection: Selection, buffer: Buffer) -> 
 
 def load(x: Tensor, selection: Selection) -> Tensor:
     """A copy of the elements. Those that are left out are zero."""
-    in_registers = x.cell.buffer is None and (x.cell.tiled or x.cell.formula is not None or x.cell.scope is current().scope)
+    in_registers = x.cell.buffer is None and (
+        x.cell.tiled or x.cell.formula is not None or x.cell.scope is current().scope
+    )
     if not selection.has_data:
         result: Any = values.gathered(x, selection.dims, selection.coordinates, selection.when)
         if selection.when != 1 and in_registers:

@@ -183,13 +183,8 @@ class _Selector:
 
 def _fixed_window(item: Any) -> Any:
     """A slice such as `start : start + 16` from a start in memory, as the span that it stands for."""
-    if not isinstance(item, slice) or item.step is not None or not isinstance(item.start, Tensor):
-        return item
-    start, stop = item.start.cell.node, item.stop.cell.node if isinstance(item.stop, Tensor) else None
-    if start is None or stop is None or stop.op.name != "add" or start not in stop.args:
-        return item
-    length = stop.args[1 - stop.args.index(start)].attrs.get("value")
-    if length is None or not sizes.is_host(length):
+    length = values.fixed_distance(item.start, item.stop) if isinstance(item, slice) and item.step is None else None
+    if length is None:
         return item
     count = max(sizes.specialised(length, "a tile's size"), 0)
     return Span(values.index_of(item.start), count, count)

@@ -14,6 +14,7 @@ from rocroller.ir.expr import Call, Expr, Index, Var
 from rocroller.ir.nodes import Shape
 
 _LONGEST_TILE_AXIS = 1 << 24  # a size whose bound is larger has only its dtype's bound
+_PINNED_TILE = 64
 
 
 def decide(condition: Index, reason: str) -> bool:
@@ -34,9 +35,12 @@ def specialised(size: Index, what: str = "a size") -> int:
         return size
     if not is_host(size):
         raise refusal(f"{what.capitalize()} must be known before the kernel runs, but this is a device value.")
-    value = int(current().facts.example(size))
-    decide(expr.equal(size, value), f"{what} is {value}")
-    return value
+    trace = current()
+    example = trace.facts.example(size)
+    decide(expr.equal(size, int(example)), f"{what} is {example}")
+    if type(size) is Var and type(example) is int:
+        trace.pinned[size] = example
+    return int(example)
 
 
 def tile_axis(size: Index) -> Index:
@@ -52,6 +56,15 @@ def tile_axis(size: Index) -> Index:
                 "loop over spans with `rr.tiles(stop, size, start)`, or make one with `rr.span(start, size, stop)`",
             )
     return size
+
+
+def pinned(size: Index, multiple: int = 1) -> Index:
+    """The size, with a choice made for each tile size in it that was left to the compiler."""
+    trace = current()
+    for variable in expr.free_variables([size]) & trace.tile_sizes:
+        trace.pin(variable, multiple * max(_PINNED_TILE // multiple, 1))
+    result: Index = expr.substitute(size, trace.pinned)
+    return result
 
 
 def even_size(size: Index) -> Index:

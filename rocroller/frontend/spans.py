@@ -27,7 +27,7 @@ class Span:
         self.first, self.count, self.tile, self.extent, self.limit = first, count, tile, extent, limit
         self.anchor = values.unset((), dtypes.int64)  # stands for the span where its scope is checked
         if isinstance(count, Expr):
-            current().spans[count] = self
+            current().spans.setdefault(count, self)
 
     def _field(self, value: Index) -> Any:
         enter()

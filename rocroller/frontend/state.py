@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from rocroller.frontend.spans import Span
     from rocroller.frontend.tensor import Cell, Tensor
 
+COMBINING = "combining function"
+
 _running: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
@@ -39,12 +41,12 @@ class PartialSums(NamedTuple):
 
 @dataclass(slots=True)
 class Grid:
-    """A parallel loop, as the statements inside it see it."""
+    """A parallel loop, as the statements inside it see it: its dimensions follow those of the grids around it."""
 
-    stops: Shape
-    steps: Shape
+    stops: Shape = ()
+    steps: Shape = ()
     variables: tuple[Var, ...] = ()
-    sums: dict[Any, PartialSums] = field(default_factory=dict)
+    sums: dict[Any, PartialSums] = field(default_factory=dict)  # shared with the grids around it
 
 
 class Scope:
@@ -72,11 +74,14 @@ class Trace(Builder, abc.ABC):
         self.root = self.scope = Scope(self, None, "kernel")
         self.region = self.root.region
         self.launch: Grid | None = None  # of an explicit launch
+        self.constants: dict[Any, Tensor | None] = {}  # the arrays that the function has made with NumPy itself
+        self.objections: list[Error] = []  # raised at the end, unless a more telling error comes first
         self.variable_count = self.temporary_count = 0
         self.revisions = 0  # counts the times that an index taken as fixed was assigned in a later loop
         self.limits: dict[Var, tuple[int, Index]] = {}  # each loop variable's place in time, and its greatest value
         self.sources: dict[Var, Node] = {}  # of the variables that BIND makes
         self.tile_sizes: set[Var] = set()
+        self.pinned: dict[Var, int] = {}  # the tile sizes and host integers that tracing had to know
         self.spans: dict[Index, Span] = {}  # by size
 
     @contextmanager
@@ -106,6 +111,9 @@ class Trace(Builder, abc.ABC):
         self.tile_sizes.add(variable)
         return variable
 
+    def pin(self, tile_size: Var, size: int) -> None:
+        self.pinned.setdefault(tile_size, size)
+
     def temporary_name(self) -> str:
         self.temporary_count += 1
         return f"t{self.temporary_count}"
@@ -119,11 +127,37 @@ class Trace(Builder, abc.ABC):
         self.region = scope.region
         return scope
 
-    def open_grid(self, grid: Grid) -> Scope:
-        grid.variables = tuple(map(self.loop_variable, grid.stops, grid.steps))
+    def open_grid(self, stops: Shape, steps: Shape, sums: dict[Any, PartialSums]) -> tuple[Var, ...]:
+        variables, outer = tuple(map(self.loop_variable, stops, steps)), self.scope.grid or Grid()
         scope = self.open_scope("grid")
-        scope.grid, scope.tiled, scope.conditional = grid, True, False
-        return scope
+        scope.conditional &= scope.tiled
+        scope.grid = Grid(outer.stops + stops, outer.steps + steps, outer.variables + variables, sums)
+        scope.tiled = True
+        return variables
+
+    def open_loop(self, stop: Index, step: Index) -> Var:
+        variable = self.loop_variable(stop, step)
+        self.open_scope("loop", conditional=not self.facts.is_host(stop))
+        return variable
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that forgets the variables made from here on, so that each run of a body names its own alike."""
+        count, lengths = self.variable_count, [(table, len(table)) for table in (self.limits, self.sources, self.spans)]
+
+        def rewind() -> None:
+            self.variable_count = count
+            for table, length in lengths:
+                while len(table) > length:
+                    table.popitem()
+
+        return rewind
+
+    @contextmanager
+    def reopened(self, scope: Scope) -> Iterator[None]:
+        """Add to a body that has just been closed."""
+        self.scope, self.region, scope.open = scope, scope.region, True
+        yield
+        self.close_scope(scope)
 
     def close_scope(self, scope: Scope) -> None:
         self.require_finished(scope)
@@ -140,17 +174,30 @@ class Trace(Builder, abc.ABC):
                 self.scope.line,
             )
 
+    def refuse_carrying(self, scope: Scope) -> None:
+        """Refuse a body that runs in no order, if it has assigned to a tile from outside."""
+        for cell in scope.changed:
+            raise refusal(
+                f"This {scope.kind} assigns to the tile from {cell.line}, but its runs have no order and share no tiles.",
+                "loop in order with `rr.tiles`, or sum into a tensor with `out[i] += t`",
+                scope.line,
+            )
+
     @contextmanager
     def combining(self) -> Iterator[Region]:
         """The scope of a function that combines scalars."""
-        scope = self.open_scope("combining function")
+        scope = self.open_scope(COMBINING)
         scope.tiled = True
         yield scope.region
+        self.refuse_carrying(scope)
         self.close_scope(scope)
 
     @abc.abstractmethod
-    def trips_of_grid(self, grid: Grid) -> Iterator[tuple[Var, ...]]:
+    def trips_of_grid(self, stops: Shape, steps: Shape) -> Iterator[tuple[Var, ...]]:
         """Yields each time that the body is to be called."""
+
+    @abc.abstractmethod
+    def programs_of_launch(self, stops: Shape) -> Iterator[tuple[Var, ...]]: ...
 
     @abc.abstractmethod
     def trips_of_loop(self, stop: Index, step: Index) -> Iterator[Var]: ...
@@ -167,11 +214,11 @@ class Trace(Builder, abc.ABC):
         """Have the call raise an error if the condition and the mask hold at any element."""
 
     @abc.abstractmethod
-    def print(self, pieces: tuple[str, ...], values: Sequence[Node]) -> None: ...
+    def print(self, pieces: tuple[str, ...], nodes: Sequence[Node]) -> None: ...
 
     @abc.abstractmethod
-    def captured(self, value: Any) -> Tensor | None:
-        """The tensor for an array that is not among the arguments; None for anything else."""
+    def capture(self, fetch: Callable[[], Any], label: str) -> Buffer | None:
+        """Make a hidden argument of the array that `fetch` gives at each call. None if it is not an array."""
 
     def peek(self, x: Tensor) -> Any:
         """The tensor's elements, where they are known while the function runs; else None."""

@@ -14,7 +14,7 @@ from rocroller.frontend.state import Scope, enter, is_tracing, refusal
 from rocroller.ir import dtypes, expr
 from rocroller.ir.dtypes import DType
 from rocroller.ir.errors import TraceError, describe
-from rocroller.ir.expr import Expr, Index
+from rocroller.ir.expr import Expr, Index, Var
 from rocroller.ir.nodes import Buffer, Node, Shape
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
@@ -36,12 +36,13 @@ class Cell:
 
     Every name for a tile, and every view of a tensor, shares one cell."""
 
-    __slots__ = ("buffer", "dims", "formula", "line", "name", "node", "scope", "tiled", "update")
+    __slots__ = ("buffer", "dims", "dtype", "formula", "line", "name", "node", "scope", "tiled", "update")
 
     def __init__(
-        self, scope: Scope, dims: Shape, node: Node | None = None, formula: Any = None, buffer: Buffer | None = None
+        self, scope: Scope, dims: Shape, dtype: DType, formula: Any = None, buffer: Buffer | None = None
     ) -> None:
-        self.scope, self.dims, self.node, self.formula, self.buffer = scope, dims, node, formula, buffer
+        self.scope, self.dims, self.dtype, self.formula, self.buffer = scope, dims, dtype, formula, buffer
+        self.node: Node | None = None
         self.tiled = scope.tiled
         self.line = scope.trace.line
         self.name = ""  # of the buffer that it will have if it moves to memory
@@ -199,7 +200,9 @@ class Tensor:
         raise refusal("Python cannot search a tensor: it has no value until the kernel runs.", "write `(x == v).any()`")
 
     def __hash__(self) -> int:
-        raise refusal("A device value cannot be a key: it has no value until the kernel runs.", "index a tensor with it")
+        raise refusal(
+            "A device value cannot be a key: it has no value until the kernel runs.", "index a tensor with it"
+        )
 
     def __bool__(self) -> bool:
         raise refusal(
@@ -267,6 +270,8 @@ class Number(Tensor):
         trace = enter()
         example = trace.facts.example(value)
         if self.weak and self.dtype == dtypes.int64:
+            if type(value) is Var and type(example) is int:
+                trace.pinned[value] = example
             example = int(example)
             same = expr.equal(value, example)
         else:

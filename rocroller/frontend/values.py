@@ -25,7 +25,7 @@ Coordinates = Sequence[Index]  # for each axis of a source, where the element at
 
 def unset(dims: Shape, dtype: DType, weak: bool = False) -> Tensor:
     trace = current()
-    cell = Cell(trace.scope, dims)
+    cell = Cell(trace.scope, dims, dtype)
     if not cell.tiled:
         cell.name = trace.temporary_name()
     return Tensor(cell, dtype, weak)
@@ -45,13 +45,13 @@ def from_formula(formula: Any, dims: Shape, dtype: DType = dtypes.int64, weak: b
 
 
 def from_buffer(buffer: Buffer, trace: Trace) -> Tensor:
-    return Tensor(Cell(trace.root, buffer.shape, buffer=buffer), buffer.dtype)
+    return Tensor(Cell(trace.root, buffer.shape, buffer.dtype, buffer=buffer), buffer.dtype)
 
 
 def number(formula: Any, dtype: DType = dtypes.int64, weak: bool = True) -> Number:
     trace = current()
     scope = trace.root if trace.facts.is_host(formula) else trace.scope
-    return Number(Cell(scope, (), formula=formula), dtype, weak)
+    return Number(Cell(scope, (), dtype, formula=formula), dtype, weak)
 
 
 def for_user(value: Index) -> Any:
@@ -72,10 +72,48 @@ def usable(x: Any) -> Tensor:
             return number(kind(x), dtype)
     if isinstance(x, (list, tuple, range)):
         return usable(np.stack([usable(item) for item in x]) if _holds_tensor(x) else np.array(x))
-    if (tensor := trace.captured(x)) is not None:
+    if is_array(x) and (tensor := _constant(x)) is not None:
         return tensor
     fix = "use its `.index`, `.start` or `.size`" if hasattr(x, "start") and hasattr(x, "size") else None
     raise TypeError(describe(f"A {type(x).__name__} cannot be an operand in a kernel.", fix=fix))
+
+
+def is_array(x: Any) -> bool:
+    return hasattr(type(x), "__dlpack__") or hasattr(type(x), "__cuda_array_interface__")
+
+
+def _constant(array: Any) -> Tensor | None:
+    """An array that the function computed while it was traced. Unless a formula gives it, it is a hidden argument."""
+    trace = current()
+    key: Any = id(array)
+    if isinstance(array, np.ndarray):
+        array = np.array(array, supported(array.dtype), order="C")
+        key = array.dtype, array.shape, array.tobytes()
+        if (formula := _formula_for(array)) is not None:
+            tensor = from_formula(formula, array.shape, array.dtype, weak=False)
+            tensor.writeable = tensor.cell.tiled
+            return tensor
+    if key not in trace.constants:
+        buffer = trace.capture(lambda: array, "constant")
+        tensor = trace.constants[key] = buffer and from_buffer(buffer, trace)
+        if tensor is not None:
+            tensor.writeable = False
+    return trace.constants[key]
+
+
+def _formula_for(array: dtypes.Array) -> Any:
+    """That of an array whose elements are all alike, or of integers that change by a fixed step along each axis."""
+    if not array.size:
+        return 0
+    first = array.flat[0]
+    if array.tobytes() == first.tobytes() * array.size:
+        return first.item()
+    if array.dtype not in dtypes.INTEGERS or not -(2**31) < int(array.min()) <= int(array.max()) < 2**31:
+        return None
+    steps = [int(array.take(min(size - 1, 1), axis).flat[0]) - int(first) for axis, size in enumerate(array.shape)]
+    formula = expr.total(at * step for at, step in zip(expr.positions(array.ndim), steps, strict=True)) + int(first)
+    indices = dict(zip(map(repr, expr.positions(array.ndim)), np.indices(array.shape, sparse=True), strict=True))
+    return formula if (expr.evaluate(formula, indices) == array).all() else None
 
 
 def _holds_tensor(items: Any) -> bool:
@@ -171,7 +209,9 @@ def converted(x: Tensor, dtype: DType, dims: Shape | None = None, coordinates: C
         value, (least, most) = x.cell.formula, limits_of(dtype)
         fits = expr.all_of([expr.at_most(least, value), expr.at_most(value, most)])
         if not sizes.decide(fits, f"an integer fits {dtype}"):
-            raise OverflowError(describe(f"Python integer {current().facts.example(value)} is out of bounds for {dtype}."))
+            raise OverflowError(
+                describe(f"Python integer {current().facts.example(value)} is out of bounds for {dtype}.")
+            )
     return read(x, dtype, dims, coordinates)
 
 
@@ -184,6 +224,11 @@ def gathered(x: Tensor, dims: Shape, coordinates: Coordinates | None, when: Inde
 
 def copied(x: Tensor) -> Tensor:
     return gathered(x, x.dims, None)
+
+
+def snapshot(x: Any) -> Any:
+    """A tensor or a number as it is now, safe from later assignments. Anything else is left as it is."""
+    return copied(operand(x)) if isinstance(x, (Tensor, int, float, np.generic)) or is_array(x) else x
 
 
 def viewed(x: Tensor, dims: Shape, coordinates: Coordinates, offset: Index | None = None) -> Tensor:
@@ -233,6 +278,15 @@ def assign(cell: Cell, node: Node | None, formula: Any = None) -> None:
     cell.node, cell.formula, cell.update = node, formula, None
 
 
+def held(cell: Cell, dtype: DType | None = None) -> Node:
+    """A tile's cell as a value, even if it is a formula or unset."""
+    trace = current()
+    if cell.node is not None:
+        return cell.node if dtype is None else trace.cast(cell.node, dtype)
+    formula = 0 if cell.formula is None else cell.formula
+    return _evaluated(trace, formula, cell.dtype, cell.dtype if dtype is None else dtype, cell.dims)
+
+
 def require_writeable(x: Tensor) -> None:
     if isinstance(x, Number):
         raise TypeError(describe("A number cannot be assigned into.", fix="make a scalar with `rr.full((), n, dtype)`"))
@@ -275,3 +329,17 @@ def index_of(x: Any, what: str = "an index") -> Index:
     least, most = limits_of(scalar.dtype)
     host: Index = expr.call("int", formula, lo=least, hi=most)
     return host
+
+
+def fixed_distance(start: Any, stop: Any) -> Index | None:
+    """The host value that was added to a scalar in memory to get another, as in `x[start : start + 16]`."""
+    first, last = (x.cell.node if isinstance(x, Tensor) and not x.dims else None for x in (start, stop))
+    if first is None or last is None or last.op is not ops.ADD or first not in last.args:
+        return None
+    length: Index | None = last.args[1 - last.args.index(first)].attrs.get("value")
+    return length if length is not None and sizes.is_host(length) else None
+
+
+def distance(start: Any, stop: Any) -> Index:
+    fixed = fixed_distance(start, stop)
+    return index_of(stop) - index_of(start) if fixed is None else fixed

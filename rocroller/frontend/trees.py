@@ -1,0 +1,32 @@
+"""Arguments and results are trees: tuples, named tuples, lists and dicts, with anything else as a leaf."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def branches_of(tree: Any) -> list[tuple[Any, Any]] | None:
+    """Each child with its index or key; None for a leaf."""
+    if isinstance(tree, dict):
+        return list(tree.items())
+    return list(enumerate(tree)) if isinstance(tree, (tuple, list)) else None
+
+
+def like(tree: Any, children: Sequence[Any]) -> Any:
+    """A container of the same sort, with other children."""
+    if isinstance(tree, dict):
+        return dict(zip(tree, children, strict=True))
+    if hasattr(tree, "_make"):
+        return tree._make(children)
+    return tuple(children) if isinstance(tree, tuple) else list(children)
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    branches = branches_of(tree)
+    return change(tree) if branches is None else like(tree, [map_leaves(change, child) for _, child in branches])
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    branches = branches_of(tree)
+    return [tree] if branches is None else [leaf for _, child in branches for leaf in leaves_of(child)]
