@@ -25,7 +25,9 @@ from rocroller.ir.plan import Binary, KernelInfo, kernels_of
 from rocroller.ir.target import Target
 
 _FREE_SGPRS = SGPRS_OF_MOST_WAVES - RESERVED_SGPRS
-_LEAST_SPARE = 12  # vector registers: with fewer, the scheduler could hide too little for another wave to make up for it
+_LEAST_SPARE = (
+    12  # vector registers: with fewer, the scheduler could hide too little for another wave to make up for it
+)
 # Registers that the scheduler leaves for the allocator to waste. The next is tried when one is too few.
 _GAPS = (4, 16, 512)
 
@@ -57,7 +59,9 @@ def compile_kernel(node: Node, target: Target, config: Config, most: tuple[int, 
     return finish(kernel, target.name)
 
 
-def _schedule_and_allocate(routine: Routine, intervals: Intervals, peak: int, budget: Budget, config: Config) -> Allocation:
+def _schedule_and_allocate(
+    routine: Routine, intervals: Intervals, peak: int, budget: Budget, config: Config
+) -> Allocation:
     """The boldest schedule that costs neither waves nor scratch memory, or else the one that costs least."""
     attempts = []
     for gaps in _GAPS:

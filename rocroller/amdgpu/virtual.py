@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from rocroller.amdgpu.isa.rows import Row
+from rocroller.amdgpu.isa.rows import Row, Unit
 from rocroller.amdgpu.machine import NO_MODIFIERS, Instruction, Label
 from rocroller.ir.errors import Line
 
@@ -129,6 +129,24 @@ class Block:
         self.target: Block | None = None
         self.falls_through = True
         self.passes_on: Sequence[Word] = ()  # to the next trip, where it ends a loop
+
+    def free_part(self) -> int:
+        """How many instructions come before those that end the block."""
+        ops, count = self.ops, len(self.ops)
+        if ops and (ops[-1].row.unit is Unit.BRANCH or "end" in ops[-1].row.traits):
+            count -= 1
+            while ops[count].glued:
+                count -= 1
+        return count
+
+
+def refilled(blocks: list[Block], contents: list[list[Op]]) -> list[Block]:
+    """Copies of the blocks, with other instructions."""
+    copies = {block: Block(block.loops) for block in blocks}
+    for (block, copy), ops in zip(copies.items(), contents, strict=True):
+        copy.label, copy.falls_through, copy.ops = block.label, block.falls_through, ops
+        copy.target = copies[block.target] if block.target else None
+    return list(copies.values())
 
 
 @dataclass(slots=True)

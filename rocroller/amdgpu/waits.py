@@ -123,10 +123,13 @@ def _needed_before_loops(blocks: list[Block]) -> dict[int, int]:
 
 
 def _add_wait(steps: list[Step], waitcnt: Row, limits: dict[str, int], before: Instruction) -> None:
-    if steps and steps[-1][0].row is waitcnt:
+    at = len(steps)
+    if at and steps[-1][0].row is waitcnt:
         earlier = steps.pop()[0].modifiers
         limits = {**earlier, **{name: min(limit, earlier.get(name, limit)) for name, limit in limits.items()}}
-    steps.append((Instruction(waitcnt, (), limits, before.line), 0, 0))
+    elif at > 1 and before.row.unit is Unit.LDS and steps[-1][0].row.matrix and steps[-2][0].row.matrix:
+        at -= 1  # between two products it takes no time, whereas a store to LDS fills its own gap
+    steps.insert(at, (Instruction(waitcnt, (), limits, before.line), 0, 0))
 
 
 def _walk(block: Block, counters: _Counters, waitcnt: Row) -> list[Step]:

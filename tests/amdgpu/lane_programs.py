@@ -22,8 +22,8 @@ def size_of(value):
 
 
 def aligned_copy(array):
-    raw = np.empty(array.nbytes + 16, np.uint8)
-    copy = raw[-raw.ctypes.data % 16 :][: array.nbytes].view(array.dtype)
+    raw = np.empty(array.nbytes + 256, np.uint8)
+    copy = raw[-raw.ctypes.data % 256 :][: array.nbytes].view(array.dtype)
     copy[:] = array.reshape(-1)
     return copy
 

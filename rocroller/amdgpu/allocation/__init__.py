@@ -53,21 +53,36 @@ def _spill(
     raise CompilerBug(f"The registers of single instructions do not fit in {limit}.")
 
 
-def allocate(routine: Routine, kernel: Kernel, budget: Budget) -> None:
-    """Give the kernel its code and its register counts. The routine is used up."""
+class Allocation(NamedTuple):
+    """A routine, with any spilling written in, and the registers of its words."""
+
+    routine: Routine
+    sgprs: Numbers
+    vgprs: Numbers
+    agprs: Numbers
+    slots: int  # words of scratch memory
+
+    @property
+    def vectors(self) -> int:
+        return (_count(self.vgprs) + 3 & ~3) + _count(self.agprs)
+
+    def apply(self, kernel: Kernel) -> None:
+        """Give the kernel its code and its register counts. The routine's instructions are used up."""
+        places = self.sgprs | {word: FIRST_VGPR + n for word, n in self.vgprs.items()}
+        places.update({word: FIRST_AGPR + n for word, n in self.agprs.items()})
+        kernel.code = physical_code(self.routine.isa, self.routine.blocks, places)
+        kernel.sgprs, kernel.vgprs, kernel.agprs = _count(self.sgprs), _count(self.vgprs), _count(self.agprs)
+        if self.slots:
+            provide_scratch(kernel, self.routine.isa, self.slots)
+
+
+def allocate(routine: Routine, budget: Budget) -> Allocation:
     intervals = Intervals(routine.blocks, routine.entry)
     sgprs = _number(intervals, "s", budget.sgprs, budget.sgprs)
     if sgprs is None:
         _, routine, intervals, sgprs = _spill(routine, intervals, "s", budget.sgprs)
-    limit, slots = min(budget.vectors, VGPRS), 0
-    agprs: Numbers = {}
-    vgprs = _number(intervals, "v", limit, budget.wanted)
-    if vgprs is None:
-        spill, routine, _, vgprs = _spill(routine, intervals, "v", limit, budget.vectors - limit)
-        agprs, slots = spill.agprs, spill.slot_count
-    places = sgprs | {word: FIRST_VGPR + n for word, n in vgprs.items()}
-    places.update({word: FIRST_AGPR + n for word, n in agprs.items()})
-    kernel.code = physical_code(routine.isa, routine.blocks, places)
-    kernel.sgprs, kernel.vgprs, kernel.agprs = _count(sgprs), _count(vgprs), _count(agprs)
-    if slots:
-        provide_scratch(kernel, routine.isa, slots)
+    limit = min(budget.vectors, VGPRS)
+    if (vgprs := _number(intervals, "v", limit, budget.wanted)) is not None:
+        return Allocation(routine, sgprs, vgprs, {}, 0)
+    spill, routine, _, vgprs = _spill(routine, intervals, "v", limit, budget.vectors - limit)
+    return Allocation(routine, sgprs, vgprs, spill.agprs, spill.slot_count)

@@ -117,3 +117,4 @@ def coalesce(routine: Routine) -> None:
                     continue
             kept.append(op)
         block.ops = kept
+        block.passes_on = [names.get(word, word) for word in block.passes_on]

@@ -42,13 +42,18 @@ class Intervals:
         self.groups, self.starts, self.ends, self.firsts = groups, starts, ends, firsts
         self.length = at + max(_GRACE) + 1
 
-    def pressure(self, file: str) -> list[int]:
-        """How many registers of a file are taken after each instruction."""
-        changes, ends = [0] * self.length, self.ends
-        for word, start in self.starts.items():
-            if word.file == file:
-                changes[start] += 1
-                changes[ends[word]] -= 1
+    def pressure(self, file: str, whole: bool = False) -> list[int]:
+        """How many registers of a file are taken after each instruction. With `whole`, a group that an instruction
+        made gives none back until it gives all, because what a part of it leaves may suit no other."""
+        changes, starts, ends = [0] * self.length, self.starts, self.ends
+        for group in self.groups:
+            if (first := group[0]).file == file:
+                changes[start := starts[first]] += len(group)
+                if whole and start and len(group) > 1:
+                    changes[self.end(group)] -= len(group)
+                else:
+                    for word in group:
+                        changes[ends[word]] -= 1
         return list(accumulate(changes))
 
     def of_file(self, file: str) -> list[Group]:

@@ -6,7 +6,7 @@ use them directly, and when those are full too, to scratch memory."""
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rocroller.amdgpu.allocation.intervals import Intervals, Numbers
@@ -15,7 +15,19 @@ from rocroller.amdgpu.allocation.scratch import scratch_access
 from rocroller.amdgpu.isa.constants import is_inline
 from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.targets import WAVE
-from rocroller.amdgpu.virtual import MOVES, Block, Group, Op, Routine, Word, is_move, make_op, new_words, words_in
+from rocroller.amdgpu.virtual import (
+    MOVES,
+    Block,
+    Group,
+    Op,
+    Routine,
+    Word,
+    is_move,
+    make_op,
+    new_words,
+    refilled,
+    words_in,
+)
 
 _TRIPS = 8  # that a loop is taken to make
 _MARGINS = (2, 4, 8, 16, 32, 48, 64)  # registers left for the fetched values: the next is tried when one is too few
@@ -39,7 +51,9 @@ class Spill:
         self.agprs, self.slots = homes
         self.holders = tuple(Word("v") for _ in range(-(-self.slot_count // WAVE))) if file == "s" else ()
         self.away = {*self.agprs, *self.slots, *constants}
-        self.blocks = _rewritten(routine.blocks, self._expand)
+        self.blocks = refilled(
+            routine.blocks, [[new for op in block.ops for new in self._expand(op)] for block in routine.blocks]
+        )
 
     @property
     def slot_count(self) -> int:
@@ -104,15 +118,6 @@ class Spill:
                     after += self._keep(word, temporary) if word in op.writes else []
             operands[n] = temporaries[operand]
         return (*before, make_op(op.row, operands, op.modifiers, op.line), *after)
-
-
-def _rewritten(blocks: list[Block], expand: Callable[[Op], Sequence[Op]]) -> list[Block]:
-    copies = {block: Block(block.loops) for block in blocks}
-    for block, copy in copies.items():
-        copy.label, copy.falls_through = block.label, block.falls_through
-        copy.target = copies[block.target] if block.target else None
-        copy.ops = [new for op in block.ops for new in expand(op)]
-    return list(copies.values())
 
 
 def _survey(blocks: list[Block], has_agprs: bool) -> tuple[Counter[Word], dict[Word, int]]:

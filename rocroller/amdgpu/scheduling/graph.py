@@ -9,32 +9,53 @@ from typing import NamedTuple
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.isa.rows import Row, Unit
 from rocroller.amdgpu.machine import Instruction
-from rocroller.amdgpu.targets import SIMDS
+from rocroller.amdgpu.targets import SIMDS, TARGETS
 from rocroller.amdgpu.virtual import Op, Word
 
-# A step waits for its pipe to be free. Scalar and vector arithmetic only wait for their turn to issue.
-MATRIX, VMEM, LDS, ALU = PIPES = range(4)
-_PIPE_OF = {Unit.MATRIX: MATRIX, Unit.VMEM: VMEM, Unit.LDS: LDS}
+# A step waits for its pipe to be free. Scalar instructions only wait for their turn to issue.
+MATRIX, VMEM, LDS, VALU, SCALAR = PIPES = range(5)
+_PIPE_OF = {Unit.MATRIX: MATRIX, Unit.VMEM: VMEM, Unit.LDS: LDS, Unit.VALU: VALU}
 _AFTER_WAIT_STATES = 3 * costs.ISSUE  # the usual hazard: two instructions must stand between
+_SIMDS_AT_A_PORT = 2
+_QUEUED_READS = 2  # a wave's share of what may wait for LDS without holding anyone up
 
 
 class Timing(NamedTuple):
     pipe: int
     issue: int
-    busy: int  # until the pipe takes this wave's next instruction, while the other SIMDs use it as much
+    busy: int  # until the pipe has served it, while the other SIMDs use it as much
     latency: int
+    backlog: int  # the cycles of earlier work that it may queue behind
+    vector: int  # until the vector unit is free
+
+
+def _lds_cycles(instruction: Instruction) -> int:
+    row = instruction.row
+    size, target = max(costs.access_bytes(row), 4), TARGETS[row.processor]
+    phases = (target.write_phases if "store" in row.traits else target.read_phases)[size]
+    return max(_SIMDS_AT_A_PORT * costs.pipe_cycles(instruction), SIMDS * len(phases.groups))
 
 
 @cache
 def _timing(row: Row) -> Timing:
-    instruction, pipe = Instruction(row), _PIPE_OF.get(row.unit, ALU)
+    instruction, pipe = Instruction(row), _PIPE_OF.get(row.unit, SCALAR)
     issue, latency = costs.issue_cycles(instruction), costs.latency(instruction)
-    busy = 0 if pipe == ALU else costs.pipe_cycles(instruction) * (1 if pipe == MATRIX else SIMDS)
-    if row.unit is Unit.VALU and any(row.slots[n].takes == "s" for n in row.writes):
+    busy = backlog = 0
+    if pipe == MATRIX:
+        busy = costs.pipe_cycles(instruction)
+        latency *= 2  # its hazards count instructions, and others between may take far longer than four cycles
+    elif pipe == LDS:
+        busy = _lds_cycles(instruction)
+        latency += busy - costs.pipe_cycles(instruction)
+        backlog = 0 if "store" in row.traits else _QUEUED_READS * busy
+        busy += issue - costs.ISSUE  # another wave fills the matrix unit while this one sends data, and so gets ahead
+    elif pipe == VMEM:
+        busy = SIMDS * costs.pipe_cycles(instruction)
+    elif pipe == VALU and any(row.slots[n].takes == "s" for n in row.writes):
         latency = max(latency, _AFTER_WAIT_STATES)
     elif "trans" in row.traits or row.name.startswith("v_pk_"):
         latency += costs.ISSUE
-    return Timing(pipe, issue, busy, latency)
+    return Timing(pipe, issue, busy, latency, backlog, costs.vector_cycles(instruction))
 
 
 class Graph:
@@ -68,7 +89,7 @@ class Graph:
             least = _AFTER_WAIT_STATES if is_product or "dpp" in op.modifiers else 0
             for word in op.reads:
                 if word in writer and (source := writer[word]) not in before:
-                    pipe, _, busy, latency = timings[source]
+                    pipe, _, busy, latency, _, _ = timings[source]
                     accumulates = is_product and pipe == MATRIX and word in op.writes
                     before[source] = busy if accumulates else latency if latency > least else least
                 if word in rewritten:
@@ -86,7 +107,7 @@ class Graph:
                 else:
                     readers.setdefault(memory, []).append(step)
                 for source in earlier:  # a barrier waits until they are complete
-                    before.setdefault(source, timings[source].latency if timing[0] == ALU else 0)
+                    before.setdefault(source, timings[source].latency if timing[0] == SCALAR else 0)
             before.pop(step, None)
             waits_for[step] += len(before)
             for source, cycles in before.items():

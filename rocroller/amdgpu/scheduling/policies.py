@@ -7,44 +7,11 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from random import Random
 
-from rocroller.amdgpu.scheduling.graph import ALU, MATRIX, PIPES, Graph
+from rocroller.amdgpu.scheduling.graph import MATRIX, PIPES, SCALAR, VALU, Graph
+from rocroller.amdgpu.scheduling.room import Room
 
 _NEVER = 1 << 60
 _CHOICES = 64  # the earliest ready steps, among which the simpler schedulers choose
-
-
-class Room:
-    """Keeps a schedule within a register budget.
-
-    The source order is known to leave some registers spare. A step that goes ahead of that order borrows those that
-    its results add, until the order catches up with it. `first` is the earliest step not taken, which borrows none."""
-
-    __slots__ = ("done", "first", "scalar_growth", "scalars", "vector_growth", "vectors")
-
-    def __init__(self, scalar_growth: list[int], vector_growth: list[int], scalars: int, vectors: int) -> None:
-        self.scalar_growth, self.vector_growth = scalar_growth, vector_growth
-        self.scalars, self.vectors = max(scalars, 0), max(vectors, 0)
-        self.done = [False] * (len(vector_growth) + 1)
-        self.first = 0
-
-    def allows(self, step: int) -> bool:
-        return step == self.first or (
-            self.vector_growth[step] <= self.vectors and self.scalar_growth[step] <= self.scalars
-        )
-
-    def take(self, step: int) -> None:
-        done = self.done
-        done[step] = True
-        if step != self.first:
-            self.scalars -= self.scalar_growth[step]
-            self.vectors -= self.vector_growth[step]
-            return
-        step += 1
-        while done[step]:
-            self.scalars += self.scalar_growth[step]
-            self.vectors += self.vector_growth[step]
-            step += 1
-        self.first = step
 
 
 def _deadlines(graph: Graph) -> list[int]:
@@ -70,37 +37,49 @@ def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
     coming = [(0, step) for step in range(count) if not waits_for[step]]
     ready: list[list[tuple[int, int]]] = [[] for _ in PIPES]
     order: list[int] = []
-    now = 0
+    now, last = 0, SCALAR
     while len(order) < count:
         while coming and coming[0][0] <= now:
             step = heappop(coming)[1]
             heappush(ready[timings[step][0]], (deadlines[step], step))
-        best, later = None, _NEVER
+        best, later, product_at = None, coming[0][0] if coming else _NEVER, _NEVER
         for pipe, queue in enumerate(ready):
             while queue and done[queue[0][1]]:
                 heappop(queue)
-            if not queue or (best and best < queue[0]) or not room.allows(queue[0][1]):
+            if not queue or (best and best < queue[0]):
                 continue
-            if free_at[pipe] > now:
-                later = min(later, free_at[pipe])
+            step = queue[0][1]
+            if (start := free_at[pipe] - timings[step][4]) > now:
+                later = min(later, start)
+                if pipe == MATRIX and last != MATRIX:
+                    product_at = start
+            elif pipe != MATRIX and now + timings[step][1] > product_at:
                 continue
-            best = queue[0]
-            if pipe == MATRIX:
-                break
+            elif room.allows(step):
+                best = queue[0]
+                if pipe == MATRIX:
+                    break
         step = best[1] if best else room.first
-        pipe, issue, busy, _ = timings[step]
-        if not best and (start := max(ready_at[step], free_at[pipe])) > now:
-            now = min(start, later, coming[0][0] if coming else _NEVER)
+        pipe, issue, busy, _, backlog, vector = timings[step]
+        if not best and (start := max(ready_at[step], free_at[pipe] - backlog)) > now:
+            now = min(start, later)
             continue
+        if not best and pipe != MATRIX and now + issue > product_at:
+            now, last = later, MATRIX if later == product_at else last
+            continue
+        last = pipe
         order.append(step)
         room.take(step)
+        start = max(free_at[pipe], now)
         for successor, cycles in successors[step]:
-            if now + cycles > ready_at[successor]:
-                ready_at[successor] = now + cycles
+            if cycles and start + cycles > ready_at[successor]:
+                ready_at[successor] = start + cycles
             waits_for[successor] -= 1
             if not waits_for[successor]:
                 heappush(coming, (ready_at[successor], successor))
-        free_at[pipe] = now + busy
+        free_at[pipe] = start + busy
+        if vector:
+            free_at[VALU] = now + vector
         now += issue
     return order
 
@@ -114,7 +93,7 @@ def _choosing(choose: _Choice) -> Callable[[Graph, Room, Random], list[int]]:
         timings, waits_for = graph.timings, graph.waits_for
         ready = [step for step, count in enumerate(waits_for) if not count]
         ready_at, free_at = [0] * len(timings), [0] * len(PIPES)
-        order, now, pipe = [], 0, ALU
+        order, now, pipe = [], 0, SCALAR
         while ready:
             steps = [step for step in ready[:_CHOICES] if room.allows(step)]
             stalls = [max(ready_at[step], free_at[timings[step].pipe], now) - now for step in steps]
@@ -128,7 +107,7 @@ def _choosing(choose: _Choice) -> Callable[[Graph, Room, Random], list[int]]:
                 waits_for[successor] -= 1
                 if not waits_for[successor]:
                     insort(ready, successor)
-            pipe, issue, busy, _ = timings[step]
+            pipe, issue, busy = timings[step][:3]
             free_at[pipe], now = now + busy, now + issue
         return order
 
