@@ -56,7 +56,9 @@ class Builder:
         return x if x.dtype == dtype else self.apply(ops.BITCAST, x, dtype=dtype)
 
     def view(self, x: Node, shape: Shape, index: Sequence[Index], when: Index = 1) -> Node:
-        if shape == x.shape and tuple(index) == positions(len(shape)):
+        if shape == x.shape and all(
+            at == own or size == 1 for at, own, size in zip(index, positions(len(shape)), shape, strict=True)
+        ):
             return x
         return self.emit(ops.VIEW, (x,), x.dtype, shape, index=tuple(index), when=when)
 

@@ -61,7 +61,7 @@ class Memory:
         self.name = name
         steps = [(size - 1) * stride // array.itemsize for size, stride in zip(array.shape, array.strides, strict=True)]
         self.origin = -sum(min(step, 0) for step in steps)
-        lowest = array[(*(slice(None, None, -1 if step < 0 else 1) for step in steps), ...)]
+        lowest = np.flip(array, [axis for axis, step in enumerate(steps) if step < 0]) if steps else array
         count = sum(map(abs, steps)) + 1 if array.size else 0
         bits = lowest.view(dtypes.UNSIGNED_OF_SIZE[array.itemsize])  # as_strided loses ml_dtypes' types
         self.flat = np.lib.stride_tricks.as_strided(bits, (count,), (array.itemsize,)).view(array.dtype)

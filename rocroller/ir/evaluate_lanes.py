@@ -34,18 +34,19 @@ def _items(x: Array, dtype: DType) -> Array:
 
 
 def _as_value(bits: Array, node: Node) -> Array:
-    return _items(bits, node.dtype).reshape(len(bits), *node.shape)  # type: ignore[arg-type]
+    return _items(bits, node.dtype).reshape(len(bits), *node.sizes)
 
 
 def _size_in_bytes(node: Node) -> int:
-    return node.dtype.itemsize * prod(node.shape)  # type: ignore[arg-type]
+    return node.dtype.itemsize * prod(node.sizes)
 
 
 def _matrices(words: Array, layout: Layout, dtype: DType) -> Array:
     """The matrix that each wave holds."""
     items = _items(words, dtype).reshape(-1, layout.thread_count, layout.slot_count)
     matrices = np.zeros((len(items), *layout.shape), dtype)
-    matrices[:, *layout.table] = items
+    rows, columns = layout.table
+    matrices[:, rows, columns] = items
     return matrices
 
 

@@ -100,7 +100,8 @@ class _Simplifier(Rewriter):
         load = source.args[0] if source.op is ops.CAST else source
         if load.op is ops.LOAD and not load.args and axis_map(view) is None:
             buffer, offset = load.attrs["buffer"], load.attrs["offset"]
-            if load in self.in_memory.get(buffer, {}).values():  # reading again beats moving data between lanes
+            is_current = self.in_memory.get(buffer, {}).get(_key(ops.LOAD, load, (), load.dtype)) is load
+            if is_current:  # reading again beats moving data between lanes
                 when = expr.all_of([when, through(view, load.attrs["when"])])
                 return self.cast(self.load(buffer, view.shape, through(view, offset), when), view.dtype)
         return self.view(source, view.shape, view.attrs["index"], when)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from rocroller.ir import expr, ops
@@ -50,12 +51,12 @@ class Emitter:
         statements = self.kernel.statements[::-1]
         along_rows = [term for term in statements if not self.varies[term].isdisjoint(self.tiling.looped)]
         self.b.line = statements[-1].node.line
-        for term in reversed(self.kernel.terms if self.tiling.split else ()):
-            if term.op is ops.REDUCE or term.op is ops.SCAN:
-                self.grid(lambda: self.store_partials(term), split=True)  # noqa: B023
+        for shared in reversed(self.kernel.terms if self.tiling.split else ()):
+            if shared.op is ops.REDUCE or shared.op is ops.SCAN:
+                self.grid(partial(self.store_partials, shared), split=True)
 
         def write(terms: list[Term]) -> Values:
-            for term in (*(operand for term in terms for operand in term.operands), *terms):  # reads come first
+            for term in (*(operand for each in terms for operand in each.operands), *terms):  # reads come first
                 self.value(term)
             return ()
 

@@ -1,7 +1,7 @@
 """Grouping array statements into kernels, and deciding which values each kernel computes for itself.
 
 The walk goes backwards, so when it meets a node it knows every index at which some kernel wants that node. It either
-computes the node at those indices, inside those kernels, or cuts: a kernel of its own stores the value in a temporary."""
+computes the node at those indices, inside those kernels, or cuts: a kernel of its own stores it in a temporary."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from rocroller.passes.fusion.cuts import cuts_around_products, is_inline
 
 _MOST_REPEATS = 4  # of one elementwise value, at different indices or in different kernels
 _LEAVES = (ops.CONSTANT, ops.NUMBER)
+Rows = tuple[Shape, tuple[int, ...]]  # what a reduction or a scan takes, and along which axes
 
 
 @dataclass(eq=False, slots=True)
@@ -50,7 +51,7 @@ class Fused:
     statements: list[Term] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     reads: set[Buffer] = field(default_factory=set)
-    reductions: frozenset[Node] = frozenset()  # those that its statements depend on
+    reductions: frozenset[Rows] = frozenset()  # those that its statements depend on
 
     def new_axis(self, extent: Index) -> int:
         self.extents.append(extent)
@@ -135,11 +136,13 @@ class Partition:
     def kernel_for(self, node: Node, values: Sequence[Node], buffer: Buffer | None) -> tuple[Fused, tuple[Index, ...]]:
         """The next kernel if a statement of the node's shape can join it, else a new one; and the statement's index."""
         shape = values[0].shape
-        reductions = frozenset[Node]().union(*(self.reductions_of.get(value, ()) for value in values))
+        reductions = frozenset[Rows]().union(*(self.reductions_of.get(value, ()) for value in values))
         kernel = self.steps[-1] if self.steps else None
         axes = None
         if isinstance(kernel, Fused) and buffer is not None and self.is_independent(kernel, buffer):
-            axes = self.join(kernel, _long(shape), buffer, bool(reductions & kernel.reductions))
+            shares_reduction = bool(reductions & kernel.reductions)
+            if shares_reduction or not (reductions and kernel.reductions):
+                axes = self.join(kernel, _long(shape), buffer, shares_reduction)
         if axes is None:
             kernel = Fused()
             axes = kernel.stored = [kernel.new_axis(size) for size in _long(shape)]
@@ -256,7 +259,7 @@ class Partition:
         inner = kernel.inner if kernel.rows is not None else [axis for axis in kernel.stored if axis not in rows]
         if kernel.product or not set(kernel.axes_in(index)) <= {*rows, *inner} or kernel.rows not in (None, rows):
             return False
-        if node.op is ops.SCAN and [index[along[0]]] != ([expr.position(axis) for axis in inner] or [0]):
+        if node.op is ops.SCAN and [index[along[0]]] != (list[Index](map(expr.position, inner)) or [0]):
             return False
         if node.op is ops.REDUCE and kernel.axes_in(index) != sorted(rows):
             return False
@@ -304,13 +307,14 @@ class Partition:
         kernel.terms += [*results, whole]
 
 
-def _reductions_behind(region: Region) -> dict[Node, frozenset[Node]]:
+def _reductions_behind(region: Region) -> dict[Node, frozenset[Rows]]:
     """For each value, the nearest reductions that it depends on."""
-    behind: dict[Node, frozenset[Node]] = {}
+    behind: dict[Node, frozenset[Rows]] = {}
     for node in region.body:
-        inherited = frozenset[Node]().union(*(behind.get(arg, ()) for arg in node.args))
-        if node.op is ops.REDUCE:
-            behind.update(dict.fromkeys(node.results, frozenset({node, *list(inherited)[:_MOST_REPEATS]})))
+        inherited = frozenset[Rows]().union(*(behind.get(arg, ()) for arg in node.args))
+        if node.op is ops.REDUCE or node.op is ops.SCAN:
+            rows = node.args[0].shape, node.attrs["axes"] if node.op is ops.REDUCE else (node.attrs["axis"],)
+            behind.update(dict.fromkeys(node.results, frozenset({rows})))
         elif inherited and is_inline(node):
             behind[node] = inherited
     return behind

@@ -112,8 +112,8 @@ class Combiner:
         return [[row.values[place] for row in rows] for place in range(len(tiles))]
 
     def scan(self, tiles: Sequence[Tile]) -> list[Tile]:
-        """Blocks of elements grow with each step. A thread's slots learn what precedes them only when the next slot digit
-        or the end needs it, so a shuffle costs the same however many slots a block has."""
+        """Blocks of elements grow with each step. A thread's slots learn what precedes them only when the next slot
+        digit or the end needs it, so a shuffle costs the same however many slots a block has."""
         offsets = self.layout.offsets
         sums = {o: Item(self.b.flag(True), tuple(values)) for o, *values in zip(offsets, *tiles, strict=True)}
         totals, members = dict(sums), {offset: [offset] for offset in offsets}

@@ -76,6 +76,8 @@ def _low_half(b: LaneBuilder, x: Node, depth: int = 6) -> Node | None:
 
 def _bitcast(b: LaneBuilder, args: Args, dtype: DType, attrs: dict[str, Any]) -> Node | None:
     (x,) = args
+    if x.op is ops.CONSTANT and x.dtype in dtypes.INTEGERS and dtype in dtypes.INTEGERS:
+        return _cast(b, args, dtype, attrs)
     return x.args[0] if x.op is ops.BITCAST and x.args[0].dtype == dtype and not x.args[0].shape else None
 
 

@@ -1,7 +1,7 @@
 """Building a lane program in which pure values float.
 
-A pure value is made once, folded if it can be, and placed only when something needs it: just before that, in the outermost
-loop that has its operands. So the program has no dead or repeated arithmetic, and no loop holds an invariant."""
+A pure value is made once, folded if it can be, and placed only when something needs it: just before that, in the
+outermost loop that has its operands. So no arithmetic is dead or repeated, and no loop holds an invariant."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ from rocroller.passes.lanes.folding import fold
 
 _KEEP_THEIR_PLACE = (ops.MMA,)  # their order decides how long operands stay in registers
 _PASSED_BY_READS = (ops.MMA, ops.GLOBAL_LOAD, ops.GLOBAL_STORE)  # a shared load may wait until after these
+
+
+def forget_after(table: dict[Any, Any], count: int) -> None:
+    """Drop what a table has learned since it had this many entries."""
+    while len(table) > count:
+        table.popitem()
 
 
 class LaneBuilder(Builder):
@@ -61,6 +67,8 @@ class LaneBuilder(Builder):
             dtype = op.result_type([arg.dtype for arg in args])
         if (op, args[-1].dtype) in self.target.primitives:
             return self.pure(op, args, dtype)
+        if op is ops.WHERE and (chosen := fold(self, op, args, dtype, NO_ATTRIBUTES)):
+            return chosen
         return lower_elementwise(self, op, args, dtype, self.target)
 
     def add(self, node: Node) -> Node:
@@ -88,8 +96,8 @@ class LaneBuilder(Builder):
         self._place_reads()
         self._open.pop()
         self._floor = floor
-        while not hoists and len(self._known) > known:
-            self._known.popitem()
+        if not hoists:
+            forget_after(self._known, known)
         return region
 
     def pinned(self, value: Node) -> Node:

@@ -15,7 +15,7 @@ from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node
 from rocroller.passes.accesses import Indices
 from rocroller.passes.expansions import lower_index_quotient
-from rocroller.passes.lanes.graph import LaneBuilder
+from rocroller.passes.lanes.graph import LaneBuilder, forget_after
 
 _CONDITIONS = frozenset({"negative", "zero", "not", "and"})
 _DIRECT = {"min": ops.MINIMUM, "max": ops.MAXIMUM, "xor": ops.XOR, "floordiv": ops.FLOOR_DIVIDE, "mod": ops.REMAINDER}
@@ -63,9 +63,8 @@ class IndexLowering:
     def scope(self) -> Iterator[None]:
         counts = len(self._memo), len(self._coordinates)
         yield
-        for table, count in zip((self._memo, self._coordinates), counts, strict=True):
-            while len(table) > count:
-                table.popitem()  # type: ignore[attr-defined]
+        forget_after(self._memo, counts[0])
+        forget_after(self._coordinates, counts[1])
 
     def frame(self, layout: Layout) -> Frame:
         return Frame(tuple(map(self.coordinate, layout.element(self.thread, 0))), layout.offsets)

@@ -12,6 +12,7 @@ from rocroller.ir.nodes import Node, Region, parameter
 from rocroller.passes.lanes.carried import Packing, packing_of
 from rocroller.passes.lanes.combining import Combiner
 from rocroller.passes.lanes.folding import constant_of
+from rocroller.passes.lanes.graph import forget_after
 from rocroller.passes.lanes.indices import Frame, IndexLowering
 from rocroller.passes.lanes.memory import MemoryLowering, Tile
 from rocroller.passes.lanes.words import join, shuffled, split
@@ -189,8 +190,7 @@ class TileLowering:
         line, count = self.b.line, len(self.free)
         with self.index.scope():
             region = self.b.record(params, body, hoists)
-        while len(self.free) > count:
-            self.free.popitem()
+        forget_after(self.free, count)
         self.b.line = line
         return region
 

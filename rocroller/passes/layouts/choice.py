@@ -1,7 +1,7 @@
 """Choosing a layout for each of a kernel's tiles.
 
-Tiles that meet element by element form a group, which has one layout. Products choose first, then the largest groups, by
-how they access memory; each choice spreads through views and reductions, so that those cost nothing.
+Tiles that meet element by element form a group, which has one layout. Products choose first, then the largest groups,
+by how they access memory; each choice spreads through views and reductions, so that those cost nothing.
 
 Two kinds of tile have no layout. One with a single element is held by every thread. A free one is made of indices,
 constants and single elements alone, and is computed in whatever layout its user has."""
@@ -58,7 +58,7 @@ class LayoutChoice:
 
     def __getitem__(self, node: Node) -> Layout | None:
         group = self.groups.get(node)
-        return group and group.layout
+        return group.layout if group else None
 
     # Groups
 

@@ -23,11 +23,11 @@ class Step(NamedTuple):
 
 def _digits(layout: Layout, axes: Sequence[int], wave: int) -> Iterator[Step]:
     for axis, size, stride in layout.slots:
-        if axis in axes:
+        if axis is not None and axis in axes:
             yield Step("slots", axis, stride, size)
     place = 1
     for axis, size, stride in layout.threads:
-        if axis in axes:
+        if axis is not None and axis in axes:
             shuffled = gcd(size, wave // place) if wave % place == 0 else 1
             for bit in range(shuffled.bit_length() - 1):
                 yield Step("lanes", axis, stride << bit, 2, place << bit)

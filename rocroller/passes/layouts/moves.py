@@ -50,7 +50,7 @@ def register_move(
     """How each lane can fill the result from its own registers, or one other lane's. Past `sizes` is padding."""
     if source.shape == (1,) * source.rank:
         return RegisterMove([0] * result.slot_count, 0)
-    axes = {at: axis for axis, at in enumerate(expr.positions(result.rank))}
+    axes: dict[Index, int] = {at: axis for axis, at in enumerate(expr.positions(result.rank))}
     if all(at in axes or at == 0 for at in index) and result.with_axes([axes.get(at) for at in index]) == source:
         picks = [axes.get(at) for at in index]
         slots = [source.slot_at[tuple(0 if axis is None else o[axis] for axis in picks)] for o in result.offsets]
