@@ -14,6 +14,7 @@ from rocroller.ir.errors import (
     CompilerBug,
     DeviceError,
     Error,
+    FileError,
     GuardError,
     KernelAssertionError,
     KernelFault,
@@ -29,6 +30,6 @@ from rocroller.tools.profiling import profile
 __all__ = ["Array", "Compiled", "Config", "Kernel", "asarray", "device", "kernel", "profile", "spec", "synchronize"]
 __all__ += ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 __all__ += ["bfloat16", "float16", "float32", "float64"]
-__all__ += ["Error", "GuardError", "ResourceError", "TargetError", "TraceError"]
+__all__ += ["Error", "FileError", "GuardError", "ResourceError", "TargetError", "TraceError"]
 __all__ += ["CodeObjectError", "CompilerBug", "DeviceError", "KernelAssertionError", "KernelFault"]
 __all__ += language.__all__

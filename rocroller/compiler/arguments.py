@@ -8,14 +8,14 @@ import operator
 import re
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from math import inf
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rocroller.compiler import trees
-from rocroller.frontend import NumberArgument
+from rocroller.frontend import NumberArgument, trees
 from rocroller.ir import dtypes
 from rocroller.ir.errors import describe
 from rocroller.ir.expr import Var
@@ -29,6 +29,7 @@ Grid: TypeAlias = tuple[int, ...]
 NUMBER_TYPES = frozenset({bool, int, float, np.longlong, np.ulonglong, *(dtype.type for dtype in dtypes.SUPPORTED)})
 _PLAIN = (type(None), type(...), str, bytes, type, np.dtype, np.ufunc, enum.Enum)  # equal only to their like
 _LIKE_OUR_NAMES = re.compile(r"\d|(.*\d|status|log)$")
+_UNPORTABLE = "\0"  # which no other repr in a key holds
 _SPEC_SPACING = 1 << 60  # beyond any real address or array
 
 
@@ -80,6 +81,9 @@ class _Identity:
     def __hash__(self) -> int:
         return id(self.value)
 
+    def __repr__(self) -> str:
+        return _UNPORTABLE
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and other.value is self.value
 
@@ -113,36 +117,59 @@ def constant_key(value: Any) -> Hashable:
     return _value_key(value) or _Identity(value)
 
 
-class Parameters:
+class Parameters(NamedTuple):
     """A function's parameters, which name its arguments and let keywords stand for positions."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    positional: tuple[str, ...]
+    keywords: tuple[str, ...]  # all that may be passed by name
+
+    @staticmethod
+    def of(function: Callable[..., Any]) -> Parameters:
         try:
-            self._signature = inspect.signature(function, follow_wrapped=False)
+            declared = list(inspect.signature(function, follow_wrapped=False).parameters.values())
         except ValueError:
-            self._signature = inspect.Signature()
-        positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        self._names = [name for name, each in self._signature.parameters.items() if each.kind in positional]
+            declared = []
+        return Parameters(
+            tuple(each.name for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)),
+            tuple(each.name for each in declared if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)),
+        )
 
     def name(self, position: int) -> str:
-        return self._names[position] if position < len(self._names) else f"args[{position - len(self._names)}]"
+        named = len(self.positional)
+        return self.positional[position] if position < named else f"args[{position - named}]"
 
     def normalised(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same call, with as much as possible by position, and the rest in the order of the parameters."""
         if not kwargs:
             return args, kwargs
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError:  # calling the function will say why
-            return args, kwargs
-        return bound.args, bound.kwargs
+        rest = {name: kwargs[name] for name in self.keywords if name in kwargs} | kwargs
+        following = takewhile(lambda name: name in rest and name in self.keywords, self.positional[len(args) :])
+        return (*args, *[rest.pop(name) for name in following]), rest
 
 
 class Part(NamedTuple):
     """A node of the arguments' tree. A trace serves only calls whose parts are all equal to its own."""
 
     label: str
-    kind: Hashable  # a container's type and keys, an array's dtype and rank, or a number's type
+    kind: Hashable  # a container's type and keys, an array's dtype and rank, a number's type; or that in words
     constant: Hashable = None
+
+    def kind_in_words(self) -> str:
+        match self.kind:
+            case (type() as container, keys):
+                return f"a {container.__name__} of {keys if isinstance(keys, int) else f'these {len(keys)} keys'}"
+            case (dtype, rank):
+                return f"a {rank}-d {dtype} array"
+            case type() as kind:
+                return f"of type {kind.__name__ if kind.__module__ == 'builtins' else f'{kind.__module__}.{kind.__name__}'}"
+        return str(self.kind)
+
+    def portable(self) -> Part | None:
+        """The same as text, for another process. None if it holds an object that only this one can recognise."""
+        if isinstance(self.kind, str):
+            return self
+        text = repr((self.kind, self.constant))
+        return None if _UNPORTABLE in text else Part(self.label, self.kind_in_words(), text)
 
 
 class Arguments:

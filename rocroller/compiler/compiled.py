@@ -1,18 +1,20 @@
-"""`rr.Compiled`: one specialisation of a kernel, to look into or to run."""
+"""`rr.Compiled`: one specialisation of a kernel, to look into, to save or to run."""
 
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from rocroller import frontend
-from rocroller.compiler.arguments import Arguments, Grid, Parameters, Part, Spec, grid_of
+from rocroller.compiler import cache, files, saved, targets
+from rocroller.compiler.arguments import Arguments, Grid, Part, Spec, grid_of
 from rocroller.compiler.lowering import Lowering, first_broken
-from rocroller.compiler.traces import Bound, Mismatch, Trace
+from rocroller.compiler.traces import Bound, Mismatch
 from rocroller.compiler.warm import WarmCalls
-from rocroller.ir.errors import Error, GuardError, TraceError, describe
+from rocroller.ir.errors import Error, FileError, GuardError, TraceError, describe
 from rocroller.ir.nodes import Program
 from rocroller.ir.plan import KernelInfo
 from rocroller.runtime.call import Call, host_workspace, refuse_unwritable
@@ -33,9 +35,10 @@ class LaunchInfo(NamedTuple):
 class Compiled:
     """What `kernel.compile` gives. It keeps the constants and captured numbers that the function had then."""
 
-    def __init__(self, parameters: Parameters, trace: Trace, code: Lowering, grid: Grid | None) -> None:
-        self._parameters, self._trace, self._code, self._grid = parameters, trace, code, grid
-        self._warm = WarmCalls(self._call if grid is None else self._call_on_grid)
+    def __init__(self, contents: saved.Contents) -> None:
+        self._contents = contents
+        self._parameters, self._trace, self._lowering, self._grid, _ = contents
+        self._warm = WarmCalls(self._call if self._grid is None else self._call_on_grid)
 
     def __repr__(self) -> str:
         return f"<rocroller kernel {self.name}, compiled for {self.target}>"
@@ -46,21 +49,23 @@ class Compiled:
 
     @property
     def target(self) -> str:
-        return self._code.target.name
+        return self._lowering.target.name
 
     @property
     def code_object(self) -> bytes:
         """What the driver loads: an ELF file for AMD, PTX for NVIDIA."""
-        return self._code.binary.code_object
+        return self._lowering.code_object
 
-    @functools.cached_property
+    @property
     def assembly(self) -> str:
         """Text that LLVM's assembler, or ptxas, accepts."""
-        return self._code.binary.assembly()
+        return self._lowering.assembly
 
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
-        return self._code.binary.kernels
+        return self._lowering.code.kernels
+
+    # Seeing inside
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -70,17 +75,74 @@ class Compiled:
         return (_TRACED, *dict.fromkeys(step.__name__ for step in PIPELINE))
 
     def _program(self, after: str | None) -> Program:
-        if after is None:
-            return self._code.lowered
-        if after not in self.passes:
+        if after == _TRACED:
+            return self._trace.program
+        if after not in (None, *self.passes):
             raise ValueError(describe(f"No pass is named {after!r}.", fix=f"name one of {', '.join(self.passes)}"))
-        return self._code.traced if after == _TRACED else self._code.after(after)
+        if self._contents.compiler and self._contents.compiler != cache.compiler_digest():
+            cause = f"Kernel {self.name} was saved by another version of rocroller, whose passes are not here."
+            raise FileError.at(cause, fix=f"pass `after={_TRACED!r}`, or read `.assembly`")
+        return self._lowering.after(after)
 
     def ir(self, after: str | None = None) -> str:
         """The program after one of `passes`, by default the last."""
         from rocroller.ir.text import format_program
 
         return format_program(self._program(after))
+
+    def dot(self, after: str | None = "assign_layouts") -> str:
+        """For Graphviz: the control graph, the coordinate graph, and the mapping between them."""
+        from rocroller.compiler.drawing import format_dot
+
+        return format_dot(self._program(after))
+
+    def yaml(self, after: str | None = None) -> str:
+        """All of the program after a pass. `rocroller.compiler.listings.parse_yaml` reads it back."""
+        from rocroller.compiler.listings import format_yaml
+
+        return format_yaml(self._program(after), self._lowering.target)
+
+    def explain(self) -> str:
+        """The kernels' resources, the compiler's choices, and what it assumed of the arguments."""
+        from rocroller.compiler.listings import explain
+
+        return explain(self._lowering)
+
+    # Ahead of time
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, from which `load` makes a kernel that runs without the function."""
+        try:
+            files.write(os.fspath(path), saved.dump(self._contents))
+        except OSError as error:
+            raise FileError.at(f"The file {os.fspath(path)!r} cannot be written: {error.strerror}.") from None
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], name: str | None = None, target: str | None = None) -> Compiled:
+        """Read what `save` wrote. With a name or a target, a file that holds another is refused."""
+        source = f"The file {os.fspath(path)!r}"
+        try:
+            with open(path, "rb") as file:
+                compiled = _parse(file.read(), source)
+        except OSError as error:
+            raise FileError.at(f"{source} cannot be read: {error.strerror}.") from None
+        if name not in (None, compiled.name):
+            raise FileError.at(f"{source} holds the kernel {compiled.name}, not {name}.")
+        if target not in (None, compiled.target):
+            raise FileError.at(f"{source} holds code for {compiled.target}, not for {target}.")
+        return compiled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _parse, (saved.dump(self._contents), "The pickled kernel")
+
+    def with_code_object(self, code_object: bytes) -> Compiled:
+        """The same launches of other code: the edited PTX, or what LLVM assembles and links of the edited assembly."""
+        old = self._lowering
+        kernels = targets.replacements(old.target, old.code_object, code_object, old.code.kernels)
+        edited = Lowering(old.request, old.code._replace(kernels=kernels), bytes(code_object))
+        return Compiled(self._contents._replace(lowering=edited))
+
+    # Running
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._grid is None:
@@ -97,22 +159,24 @@ class Compiled:
 
     def launches(self, /, *args: Any, **kwargs: Any) -> list[LaunchInfo]:
         """What a call with these arguments would launch, in order. Nothing runs."""
+        return self._launches(args, kwargs, allocates=True)
+
+    def _launches(self, args: tuple[Any, ...], kwargs: dict[str, Any], allocates: bool) -> list[LaunchInfo]:
         _, operands, values = self._bind(Arguments(self._parameters, args, kwargs, self._grid))
         for buffer in self._trace.written:
             refuse_unwritable(operands[buffer])
-        executable = self._code.executable
+        executable = self._lowering.executable
         arrays: dict[Any, Any] = {buffer: operand.array for buffer, operand in operands.items()}
         has_specs = any(isinstance(array, Spec) for array in arrays.values())
         for buffer, shape in executable.shapes(values).items():
-            arrays[buffer] = Spec(shape, buffer.dtype) if has_specs else host_workspace(buffer, shape)
-        is_amd = self.target.startswith("gfx")
+            arrays[buffer] = Spec(shape, buffer.dtype) if has_specs or not allocates else host_workspace(buffer, shape)
         return [
             LaunchInfo(
                 each.launch.kernel,
                 (each.workgroups, 1, 1),
                 (each.launch.workgroup, 1, 1),
                 tuple(each.converted(arrays)),
-                0 if is_amd else each.launch.shared_bytes,
+                0 if targets.is_amd(self._lowering.target) else each.launch.shared_bytes,
             )
             for each in executable.dispatches(values)
         ]
@@ -124,7 +188,7 @@ class Compiled:
         if frontend.is_tracing():
             cause = f"The compiled kernel {self.name} is called inside another kernel."
             raise TraceError.at(cause, fix="call the kernel that it was compiled from")
-        arguments, code = Arguments(self._parameters, args, kwargs, grid), self._code
+        arguments, code = Arguments(self._parameters, args, kwargs, grid), self._lowering
         arguments.refuse_specs()
         trace, operands, values = self._bind(arguments)
         call = Call(operands, values, lambda values: not first_broken(code.required, values), self.target)
@@ -134,12 +198,12 @@ class Compiled:
 
     def _bind(self, arguments: Arguments) -> Bound:
         for expected, given in zip_longest(self._trace.signature, arguments.signature):
-            if expected != given:
+            if expected != given and not (expected and given and expected == given.portable()):
                 raise self._refusal(Mismatch(_difference(expected, given)))
         bound = self._trace.bind(arguments)
         if isinstance(bound, Mismatch):
             raise self._refusal(bound)
-        if guard := first_broken(self._code.required, bound.values):
+        if guard := first_broken(self._lowering.required, bound.values):
             raise self._refusal(Mismatch(guard.reason, guard.line))
         return bound
 
@@ -149,20 +213,15 @@ class Compiled:
         return GuardError.at(cause, fix="compile it for these arguments, or call the kernel itself")
 
 
+def _parse(data: bytes, source: str) -> Compiled:
+    return Compiled(saved.parse(data, source))
+
+
 def _difference(expected: Part | None, given: Part | None) -> str:
     if expected is None:
         return f"there is no argument {given and given.label}"
     if given is None or given.label != expected.label:
         return f"there is an argument {expected.label}"
-    if expected.kind == given.kind:
+    if expected.kind_in_words() == given.kind_in_words():
         return f"{expected.label} is the same constant"
-    return f"{expected.label} is {_kind_in_words(expected)}, not {_kind_in_words(given)}"
-
-
-def _kind_in_words(part: Part) -> str:
-    match part.kind:
-        case (type() as container, keys):
-            return f"a {container.__name__} of {keys if isinstance(keys, int) else f'these {len(keys)} keys'}"
-        case (dtype, rank):
-            return f"a {rank}-d {dtype} array"
-    return f"of type {getattr(part.kind, '__name__', part.kind)}"
+    return f"{expected.label} is {expected.kind_in_words()}, not {given.kind_in_words()}"

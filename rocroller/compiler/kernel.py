@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
+import itertools
+import sys
+import weakref
 from collections.abc import Callable
-from types import MethodType
-from typing import TYPE_CHECKING, Any, overload
+from types import FunctionType, MethodType
+from typing import Any, TypeAlias, overload
 
 from rocroller import frontend
 from rocroller.compiler import targets
@@ -15,11 +17,18 @@ from rocroller.compiler.arguments import Arguments, Grid, Parameters, grid_of
 from rocroller.compiler.compiled import Compiled
 from rocroller.compiler.lowering import first_broken
 from rocroller.compiler.reference import run_reference
+from rocroller.compiler.saved import Contents
 from rocroller.compiler.traces import TraceCache
 from rocroller.compiler.warm import WarmCalls
 from rocroller.ir.config import Config
 from rocroller.ir.errors import TraceError, describe
 from rocroller.runtime.call import Call, device_for
+
+Backward: TypeAlias = Callable[..., Any]
+
+BY_TICKET: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()  # torch's graphs can hold a string
+_ticket_numbers = itertools.count()
+_modules = sys.modules
 
 
 def _configured(config: Config, options: dict[str, Any]) -> Config:
@@ -32,24 +41,28 @@ def _configured(config: Config, options: dict[str, Any]) -> Config:
 class Kernel:
     """A function that runs on a GPU. It is traced and compiled when a call first needs that."""
 
-    def __init__(self, function: Callable[..., Any], config: Config) -> None:
+    def __init__(self, function: Callable[..., Any], config: Config, backward: Backward | None = None) -> None:
         if not callable(function):
             raise TypeError(describe(f"rr.kernel takes a function, and options by keyword, not {function!r}."))
         self.__name__ = "kernel"
         functools.update_wrapper(self, function, updated=())
-        self.function, self.config = function, config
-        self._parameters = Parameters(function)
+        self.function, self.config, self.backward = function, config, backward
+        self._parameters = Parameters.of(function)
         self._traces = TraceCache(function, self.__name__, config)
         self._plain, self._on_grid = WarmCalls(self._call), WarmCalls(self._call_on_grid)
+        self._ticket = f"{self.__name__} {next(_ticket_numbers)}"
+        BY_TICKET[self._ticket] = self
 
-    if TYPE_CHECKING:
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-    else:
-        __call__ = property(operator.attrgetter("_plain.entry"))  # a method would add a frame to every launch
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
+            return self._in_torch_graph(args, kwargs, None)
+        return self._plain.entry(*args, **kwargs)
 
     def __getitem__(self, grid: int | tuple[int, ...]) -> KernelOnGrid:
         """An explicit launch of this many programs, in up to three dimensions."""
+        if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
+            sizes = tuple(grid) if isinstance(grid, (tuple, list)) else (grid,)
+            return lambda *args, **kwargs: self._in_torch_graph(args, kwargs, sizes)  # type: ignore[return-value]
         launch = KernelOnGrid(self._on_grid.entry, grid_of(grid))
         launch.kernel = self
         return launch
@@ -64,7 +77,33 @@ class Kernel:
 
     def configure(self, **options: Any) -> Kernel:
         """A new kernel with some options changed. They are the fields of `rr.Config`."""
-        return Kernel(self.function, _configured(self.config, options))
+        return Kernel(self.function, _configured(self.config, options), self.backward)
+
+    def with_backward(self, backward: Backward) -> Kernel:
+        """A new kernel that PyTorch's autograd can differentiate.
+
+        `backward(gradient, result, *args, **kwargs)` gives a gradient for each floating-point tensor among the
+        arguments, in order. `gradient` has the form of `result`."""
+        if not callable(backward):
+            raise TypeError(describe(f"with_backward takes a kernel or a function, not {backward!r}."))
+        return Kernel(self.function, self.config, backward)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where another process can import it; else by its function, which cloudpickle takes by value."""
+        owner = _found_by_name(self.function)
+        if owner is self and self.__module__ != "__main__":
+            return str(self.function.__qualname__)
+        is_hidden = isinstance(owner, Kernel) and owner.function is self.function
+        return Kernel, (owner._nameable if is_hidden else self.function, self.config, self.backward)
+
+    @functools.cached_property
+    def _nameable(self) -> Callable[..., Any]:
+        """A copy of the function under a name by which pickle finds it. Its own name is this kernel's."""
+        old: Any = self.function
+        new = FunctionType(old.__code__, old.__globals__, old.__name__, old.__defaults__, old.__closure__)
+        new.__kwdefaults__, new.__qualname__ = old.__kwdefaults__, f"{old.__qualname__}._nameable"
+        new.__module__ = old.__module__
+        return new
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function eagerly with NumPy, under the language's rules, so that `print` and `pdb` work."""
@@ -83,7 +122,15 @@ class Kernel:
         target = None if name is None else targets.named(name)
         trace, operands, values = self._traces.find(Arguments(self._parameters, args, kwargs, grid))
         target = target or targets.of_device(device_for(operands.values()))
-        return Compiled(self._parameters, trace, trace.lowering(target, values), grid)
+        return Compiled(Contents(self._parameters, trace, trace.lowering(target, values), grid))
+
+    def _in_torch_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None) -> Any:
+        from rocroller.compiler.dynamo import call_kernel
+
+        return call_kernel(self._ticket, args, kwargs, grid)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None) -> Any:
+        return self._plain.entry(*args, **kwargs) if grid is None else self._on_grid.entry(grid, *args, **kwargs)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if frontend.is_tracing():
@@ -97,6 +144,11 @@ class Kernel:
         return self._run(self._on_grid, args, kwargs, grid)
 
     def _run(self, warm: WarmCalls, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None) -> Any:
+        if "torch" in _modules:
+            from rocroller.compiler.torch_glue import TorchCall
+
+            if detour := TorchCall(self, args, kwargs, grid).detour():
+                return detour()
         arguments = Arguments(self._parameters, args, kwargs, grid)
         arguments.refuse_specs()
         trace, operands, values = self._traces.find(arguments)
@@ -107,11 +159,21 @@ class Kernel:
         return result
 
 
+def _found_by_name(function: Callable[..., Any]) -> Any:
+    found = _modules.get(getattr(function, "__module__", ""))
+    for name in getattr(function, "__qualname__", "<none>").split("."):
+        found = getattr(found, name, None)
+    return found
+
+
 class KernelOnGrid(functools.partial[Any]):
     """`kernel[grid]`. Call it to launch."""
 
     __slots__ = ("kernel",)
     kernel: Kernel
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel.__getitem__, (self.kernel, self.args[0])
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.kernel._reference(args, kwargs, self.args[0])

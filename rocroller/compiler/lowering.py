@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from rocroller.compiler import targets
+from rocroller.ir import ops
 from rocroller.ir.config import Config
 from rocroller.ir.errors import ResourceError
 from rocroller.ir.expr import Expr, evaluate
 from rocroller.ir.facts import Facts, Guard
-from rocroller.ir.nodes import Program
-from rocroller.ir.plan import Binary
+from rocroller.ir.nodes import Program, Region
+from rocroller.ir.plan import KernelInfo
 from rocroller.ir.target import Target
 from rocroller.passes.context import Context
 from rocroller.runtime.executable import Executable
@@ -29,50 +32,83 @@ def first_broken(guards: Iterable[Guard], values: Mapping[str, Any]) -> Guard | 
     return None
 
 
-def _run_passes(program: Program, context: Context, until: str | None = None) -> Program:
-    from rocroller.passes import pipeline
+class Request(NamedTuple):
+    """What to compile. `assumed` holds the trace's guards, and `values` one call's numbers."""
 
-    return pipeline.lower(program, context, until, verify=os.environ.get("ROCROLLER_VERIFY", "0") not in ("", "0"))
+    traced: Program
+    assumed: tuple[Guard, ...]
+    target: Target
+    config: Config
+    values: Mapping[str, Any]
+
+    def context(self, shrink: int) -> Context:
+        facts = Facts(self.values)
+        facts.guards.update((guard.condition, guard) for guard in self.assumed)
+        return Context(self.target, self.config, facts, shrink)
+
+    def run_passes(self, context: Context, until: str | None = None) -> Program:
+        from rocroller.passes import pipeline
+
+        verify = os.environ.get("ROCROLLER_VERIFY", "0") not in ("", "0")
+        return pipeline.lower(self.traced, context, until, verify=verify)
 
 
-def _context(target: Target, config: Config, values: Mapping[str, Any], guards: Iterable[Guard], shrink: int) -> Context:
-    facts = Facts(values)
-    facts.guards.update((guard.condition, guard) for guard in guards)
-    return Context(target, config, facts, shrink)
+class Code(NamedTuple):
+    """What must be kept beside a code object. It is right wherever its required guards hold."""
+
+    plan: Program  # the lowered program, without its kernels' bodies
+    kernels: tuple[KernelInfo, ...]
+    guards: tuple[Guard, ...]
+    notes: tuple[str, ...]
+    shrink: int
 
 
 class Lowering:
-    """Code for a traced program. It is right wherever its required guards hold, and our choice wherever all do."""
+    """The answer to a request, and our choice wherever all its guards hold."""
 
-    def __init__(self, traced: Program, assumed: tuple[Guard, ...], context: Context) -> None:
-        self.traced, self._assumed, self.context = traced, assumed, context
-        self.target = target = context.target
-        self.lowered = _run_passes(traced, context)
-        self.binary: Binary = targets.backend_of(target).compile_program(self.lowered, target, context.config)
-        self.guards = tuple(context.facts.guards.values())
-        self.required = tuple(guard for guard in self.guards if guard.required)
-        self.executable = Executable(self.lowered, self.binary.code_object, target.most_workitems)
+    def __init__(self, request: Request, code: Code, code_object: bytes, lowered: Program | None = None) -> None:
+        self.request, self.code, self.code_object = request, code, code_object
+        self.target, self.guards = request.target, code.guards
+        self.required = tuple(guard for guard in code.guards if guard.required)
+        self.executable = Executable(code.plan, code_object, self.target.most_workitems)
+        self._lowered = lowered
+
+    @functools.cached_property
+    def assembly(self) -> str:
+        return targets.assembly_of(self.target, self.code_object)
 
     @property
     def spills(self) -> int:
-        return sum(kernel.spills for kernel in self.binary.kernels)
+        return sum(kernel.spills for kernel in self.code.kernels)
 
-    def after(self, name: str) -> Program:
-        """The program as the named pass left it. The passes run again, so that no stage need be kept."""
-        old = self.context
-        return _run_passes(self.traced, _context(old.target, old.config, old.facts.values, self._assumed, old.shrink), name)
+    def after(self, name: str | None = None) -> Program:
+        """The program as the named pass left it, or the last. The passes run again, so that no stage need be kept."""
+        if name is None and self._lowered:
+            return self._lowered
+        return self.request.run_passes(self.request.context(self.code.shrink), name)
 
 
-def lower(
-    program: Program, assumed: tuple[Guard, ...], target: Target, config: Config, values: Mapping[str, Any]
-) -> Lowering:
-    """The first attempt that spills nothing, else the one that spills least. `assumed` holds the trace's guards."""
+def _without_kernel_bodies(region: Region) -> Region:
+    inner = [() if node.op is ops.KERNEL else tuple(map(_without_kernel_bodies, node.regions)) for node in region.body]
+    return Region(body=[node.copy(regions=regions) for node, regions in zip(region.body, inner, strict=True)])
+
+
+def _attempt(request: Request, context: Context) -> Lowering:
+    lowered = request.run_passes(context)
+    binary = targets.backend_of(request.target).compile_program(lowered, request.target, request.config)
+    plan = replace(lowered, body=_without_kernel_bodies(lowered.body))
+    code = Code(plan, binary.kernels, tuple(context.facts.guards.values()), tuple(context.notes), context.shrink)
+    return Lowering(request, code, binary.code_object, lowered)
+
+
+def lower(request: Request) -> Lowering:
+    """The first attempt that spills nothing, else the one that spills least."""
     fitting: list[Lowering] = []
     shrink = 0
     while True:
-        context = _context(target, config, values, assumed, shrink)
+        context = request.context(shrink)
         try:
-            fitting.append(Lowering(program, assumed, context))
+            fitting.append(_attempt(request, context))
         except ResourceError:
             if not fitting and not context.can_shrink:
                 raise

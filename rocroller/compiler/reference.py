@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rocroller import frontend
-from rocroller.compiler import trees
 from rocroller.compiler.arguments import Arguments
+from rocroller.frontend import trees
 from rocroller.ir import dtypes
 from rocroller.ir.config import Config
 from rocroller.runtime import arrays, devices

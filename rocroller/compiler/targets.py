@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType
 
-from rocroller.ir.errors import TargetError
+from rocroller.ir.errors import CodeObjectError, TargetError
+from rocroller.ir.plan import KernelInfo
 from rocroller.ir.target import Target
 from rocroller.runtime.devices import Device, Emulator
 
@@ -33,6 +36,41 @@ def of_device(device: Device) -> Target:
     if isinstance(device, Emulator):
         return target
     return replace(target, compute_units=device.compute_units, shared_bytes=device.shared_bytes)
+
+
+def assembly_of(target: Target, code_object: bytes) -> str:
+    if not is_amd(target):
+        return code_object.decode()
+    from rocroller.amdgpu.assembly import disassemble
+
+    return disassemble(code_object)
+
+
+def replacements(target: Target, old: bytes, new: bytes, kernels: Sequence[KernelInfo]) -> tuple[KernelInfo, ...]:
+    """What is known of the kernels of an edited code object, which must be launched as the old ones are."""
+    if not isinstance(new, (bytes, bytearray)):
+        raise CodeObjectError.at(f"A code object is bytes, not {type(new).__name__}.")
+    expected, found = _interfaces(target, old), _interfaces(target, bytes(new))
+    for kernel in kernels:
+        if kernel.name not in found:
+            raise CodeObjectError.at(f"The code object has no kernel {kernel.name}, only {sorted(found)}.")
+        if found[kernel.name] != expected[kernel.name]:
+            raise CodeObjectError.at(f"The code object's {kernel.name} has other arguments, or is not for {target}.")
+    return tuple(KernelInfo(kernel.name, kernel.lds_bytes) for kernel in kernels)
+
+
+def _interfaces(target: Target, code_object: bytes) -> dict[str, object]:
+    if not is_amd(target):
+        entries = re.findall(r"\.entry\s+(\w+)\s*\(([^)]*)\)", code_object.decode(errors="replace"))
+        return {name: re.findall(r"\.param\s+\.[a-z](\d+)", parameters) for name, parameters in entries}
+    from rocroller.amdgpu.code_object import read_code_object
+
+    module = read_code_object(code_object)
+    return {each[".name"]: (module.processor, each.get(".args")) for each in module.metadata["amdhsa.kernels"]}
+
+
+def is_amd(target: Target) -> bool:
+    return target.name.startswith("gfx")
 
 
 def backend_of(target: Target) -> ModuleType:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rocroller import frontend
-from rocroller.compiler import lowering, trees
+from rocroller.compiler import cache
 from rocroller.compiler.arguments import Arguments, Names, Part, bind
-from rocroller.compiler.lowering import Lowering, first_broken
+from rocroller.compiler.lowering import Lowering, Request, first_broken
+from rocroller.frontend import trees
 from rocroller.ir.config import Config
 from rocroller.ir.errors import Line, TraceError, user_line
-from rocroller.ir.expr import Expr, evaluate
-from rocroller.ir.facts import Facts
-from rocroller.ir.nodes import Buffer, Role
+from rocroller.ir.expr import Expr, Var, evaluate
+from rocroller.ir.facts import Facts, Guard
+from rocroller.ir.nodes import Buffer, Program, Role
 from rocroller.ir.target import Target
 from rocroller.runtime.call import Call, Values, values_of
 from rocroller.runtime.frameworks import Operand, operand_of
@@ -51,30 +53,38 @@ def _captured(value: Any, label: str) -> Operand | None:
     return operand_of(value, f"The captured array {label}", is_captured=True)
 
 
+@dataclass(eq=False)
 class Trace:
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, config: Config) -> None:
-        names = Names()
-        self.signature, self.config = arguments.signature, config
-        self.symbols = arguments.symbols(names)
-        self.captures: list[Capture] = []
-        self._lowerings: dict[Target, list[Lowering]] = {}
-        self._lock = threading.Lock()
-        _, values = bind(self.symbols, arguments.leaves)
+    signature: tuple[Part, ...]
+    config: Config
+    symbols: list[Buffer | Var]  # one for each of the arguments' leaves
+    program: Program
+    result: Any  # the tree that the function returned, of buffers, host expressions and constants
+    written: tuple[Buffer, ...]
+    guards: tuple[Guard, ...]
+    captures: Sequence[Capture] = ()
+    unchanged: Callable[[], bool] | None = None
+    _lowerings: dict[Target, list[Lowering]] = field(default_factory=dict)
+
+    @staticmethod
+    def record(function: Callable[..., Any], arguments: Arguments, config: Config) -> Trace:
+        names, captures = Names(), []
+        symbols = arguments.symbols(names)
+        _, values = bind(symbols, arguments.leaves)
 
         def capture(fetch: Callable[[], Any], label: str) -> Buffer | None:
             if not (operand := _captured(fetch(), label)):
                 return None
             buffer = names.buffer(operand, label)
             values.update(values_of(buffer, operand.view))
-            self.captures.append(Capture(buffer, fetch))
+            captures.append(Capture(buffer, fetch))
             return buffer
 
         facts = Facts(values)
-        args, kwargs, grid = arguments.symbolic(self.symbols)
+        args, kwargs, grid = arguments.symbolic(symbols)
         traced = frontend.trace(function, args, kwargs, facts, config, grid or None, capture)
-        self.program, self.result, self.written = traced.program, traced.result, traced.written
-        self.unchanged = traced.unchanged
-        self.guards = tuple(facts.guards.values())
+        found = traced.program, traced.result, traced.written, tuple(facts.guards.values())
+        return Trace(arguments.signature, config, symbols, *found, captures, traced.unchanged)
 
     def bind(self, arguments: Arguments) -> Bound | Mismatch:
         """The arguments have this trace's signature. Nothing but the captured arrays' kinds is checked."""
@@ -99,12 +109,12 @@ class Trace:
         return bound
 
     def lowering(self, target: Target, values: Values) -> Lowering:
-        with self._lock:
-            known = self._lowerings.setdefault(target, [])
-            found = next((each for each in reversed(known) if not first_broken(each.guards, values)), None)
-            if not found:
-                known.append(found := lowering.lower(self.program, self.guards, target, self.config, values))
-            return found
+        """Threads that arrive together each compile, since a lock would be held for ever in a fork's child."""
+        known = self._lowerings.setdefault(target, [])
+        found = next((each for each in known if not first_broken(each.guards, values)), None)
+        if not found:
+            known.append(found := cache.lower(Request(self.program, self.guards, target, self.config, values)))
+        return found
 
     def run(self, code: Lowering, call: Call) -> Any:
         """Make the call, and give what the function returns."""
@@ -143,7 +153,7 @@ class TraceCache:
     def find(self, arguments: Arguments) -> Bound:
         if isinstance(found := self._look_up(arguments), Bound):
             return found
-        trace = Trace(self._function, arguments, self._config)
+        trace = Trace.record(self._function, arguments, self._config)
         with self._lock:
             if isinstance(raced := self._look_up(arguments), Bound):
                 return raced

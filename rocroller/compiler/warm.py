@@ -13,11 +13,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from rocroller import frontend
-from rocroller.compiler import trees
 from rocroller.compiler.arguments import NUMBER_TYPES, Arguments, constant_key
 from rocroller.compiler.lowering import Lowering
 from rocroller.compiler.traces import Trace
 from rocroller.compiler.warm_source import DECLINED, Prepare, Source, Specialisation, layout_source
+from rocroller.frontend import trees
 from rocroller.ir.facts import Guard
 from rocroller.runtime import devices
 from rocroller.runtime.call import Call

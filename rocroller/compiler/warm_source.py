@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from rocroller.compiler import trees
 from rocroller.compiler.traces import Trace
+from rocroller.frontend import trees
 from rocroller.ir import host_functions
 from rocroller.ir.expr import Expr, Index, Polynomial, SourceWriter, Var, at_most, free_variables, partition, zero
 from rocroller.ir.facts import Guard
@@ -210,7 +210,9 @@ class Specialisation(Source):
     def _returned(self, tree: Any) -> str:
         if (branches := trees.branches_of(tree)) is not None:
             children = _tuple(self._returned(child) for _, child in branches)
-            return children if type(tree) is tuple else f"{self.constant(trees.like)}({self.constant(tree)}, {children})"
+            return (
+                children if type(tree) is tuple else f"{self.constant(trees.like)}({self.constant(tree)}, {children})"
+            )
         if isinstance(tree, Buffer):
             return _array(tree)
         return self._each.name(tree) if isinstance(tree, Expr) else self.constant(tree)

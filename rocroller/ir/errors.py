@@ -101,6 +101,10 @@ class CodeObjectError(Error):
     """A code object is malformed, or holds an instruction that we do not know."""
 
 
+class FileError(Error):
+    """A kernel cannot be saved, or what should be a saved one cannot be read."""
+
+
 class KernelFault(Error):
     """The emulator caught a kernel doing what hardware would get wrong, or right by luck."""
 

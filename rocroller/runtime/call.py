@@ -52,8 +52,12 @@ def device_for(operands: Collection[Operand], target: str | None = None) -> Devi
     if resident := next((each for each in operands if each.view.gpu), None):
         for other in operands:
             if other.view.gpu is not resident.view.gpu and (other.view.gpu or not other.is_captured):
-                places = [f"{each.label} is on {each.home.name if each.home else 'the CPU'}" for each in (resident, other)]
-                raise DeviceError.at(f"{places[0]}, but {places[1]}.", fix="move them to one device, as `rr.asarray` does")
+                places = [
+                    f"{each.label} is on {each.home.name if each.home else 'the CPU'}" for each in (resident, other)
+                ]
+                raise DeviceError.at(
+                    f"{places[0]}, but {places[1]}.", fix="move them to one device, as `rr.asarray` does"
+                )
     resident = resident or next((each for each in operands if each.home), None)
     home = resident and resident.home
     if resident and home and requested and requested != home and not (type(requested) is type(home) is Emulator):
@@ -102,7 +106,7 @@ class Call:
         if isinstance(self.device, Gpu):
             results, reported = self._run_on_gpu(self.device, executable, written)
         else:
-            results, reported = {}, self._run_on_emulator(executable)
+            results, reported = {}, self._run_on_emulator(executable, written)
         for buffer, operand in self.operands.items():
             operand.framework.used(operand, buffer in written)
         for buffer, array in reported.items():
@@ -115,11 +119,12 @@ class Call:
             deliver(reports.failures(executable.name, executable.checks, status))
         return results
 
-    def _run_on_emulator(self, executable: Executable) -> dict[Buffer, dtypes.Array]:
+    def _run_on_emulator(self, executable: Executable, written: Collection[Buffer]) -> dict[Buffer, dtypes.Array]:
         from rocroller import emulator
 
         made = {buffer: host_workspace(buffer, shape) for buffer, shape in executable.shapes(self.values).items()}
-        arrays = {buffer: operand.view.ndarray() for buffer, operand in self.operands.items()} | made
+        # The emulator is quicker with read-only arrays, and catches a store to one.
+        arrays = {b: each.view._replace(writable=b in written).ndarray() for b, each in self.operands.items()} | made
         for dispatch in executable.dispatches(self.values):
             launch, arguments = dispatch.launch, dispatch.converted(arrays)
             emulator.run(executable.code_object, launch.kernel, dispatch.workgroups, launch.workgroup, arguments)

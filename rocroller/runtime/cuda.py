@@ -68,7 +68,11 @@ class CudaGpu(Gpu):
         handle = self.ask("cuDeviceGet", ordinal)
 
         def attribute(name: str) -> int:
-            return int(self.ask("cuDeviceGetAttribute", driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle))
+            return int(
+                self.ask(
+                    "cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle
+                )
+            )
 
         self._capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if self._capability < _OLDEST:

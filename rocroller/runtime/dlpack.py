@@ -18,7 +18,13 @@ _CPU = 1
 _HOST_TYPES = (_CPU, 3, 11)  # and the pinned memory of CUDA and ROCm
 _GPU_TYPES = {2: "cuda", 10: "hip", 13: "cuda"}  # 13 is managed memory
 _TYPE_OF_VENDOR = {"cuda": 2, "hip": 10}
-_CODES = {0: dtypes.SIGNED, 1: dtypes.UNSIGNED, 2: dtypes.FLOATS - {dtypes.bfloat16}, 4: {dtypes.bfloat16}, 6: {dtypes.bool_}}
+_CODES = {
+    0: dtypes.SIGNED,
+    1: dtypes.UNSIGNED,
+    2: dtypes.FLOATS - {dtypes.bfloat16},
+    4: {dtypes.bfloat16},
+    6: {dtypes.bool_},
+}
 _DTYPES = {(code, 8 * dtype.itemsize): dtype for code, kind in _CODES.items() for dtype in kind}
 _CODE_OF = {dtype: code for (code, _), dtype in _DTYPES.items()}
 

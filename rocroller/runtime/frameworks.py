@@ -127,7 +127,9 @@ class _Foreign(Framework):
     def __init__(self, kind: type) -> None:
         package = kind.__module__.partition(".")[0]
         self._is_immutable = package in ("jax", "jaxlib")  # their capsules do not say so
-        self._from_dlpack = getattr(sys.modules.get("jax.numpy" if self._is_immutable else package), "from_dlpack", None)
+        self._from_dlpack = getattr(
+            sys.modules.get("jax.numpy" if self._is_immutable else package), "from_dlpack", None
+        )
 
     def view(self, array: Any, label: str) -> View:
         view = dlpack.read(array, label)
@@ -178,7 +180,7 @@ class _Torch(Framework):
     def admit(self, array: Any, label: str) -> None:
         is_dual = self._torch.autograd.forward_ad.unpack_dual(array).tangent is not None
         if is_dual or (array.requires_grad and self._torch.is_grad_enabled()):
-            fix = "pass `.detach()`, call under `torch.no_grad()`, or call from a `torch.autograd.Function`"
+            fix = "attach a backward function with `with_backward`, pass `.detach()`, or call under `torch.no_grad()`"
             raise ValueError(describe(f"{label} requires a gradient, which autograd cannot take of a kernel.", fix=fix))
 
     def used(self, operand: Operand, written: bool) -> None:

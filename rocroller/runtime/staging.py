@@ -48,7 +48,9 @@ def _share_elements(a: View, b: View) -> bool:
 def _in_scratch(view: View) -> View:
     """The same strides, on new memory of the host."""
     scratch = np.empty(_span(view), np.uint8)
-    return view._replace(address=scratch.ctypes.data + view.address - view.reach()[0], gpu=None, owner=scratch, writable=True)
+    return view._replace(
+        address=scratch.ctypes.data + view.address - view.reach()[0], gpu=None, owner=scratch, writable=True
+    )
 
 
 def _read(gpu: Gpu, source: View, into: View, stream: int) -> None:

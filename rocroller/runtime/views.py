@@ -81,7 +81,9 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def unsupported_dtype(label: str, dtype: object) -> TypeError:
     names = ", ".join(sorted(dtypes.BY_NAME))
-    return TypeError(describe(f"{label} has dtype {dtype}, which kernels do not take.", fix=f"cast it to one of {names}"))
+    return TypeError(
+        describe(f"{label} has dtype {dtype}, which kernels do not take.", fix=f"cast it to one of {names}")
+    )
 
 
 def view_of_ndarray(array: dtypes.Array, label: str = "The array") -> View:

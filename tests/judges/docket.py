@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from rocroller.amdgpu.assembly import disassemble
 from rocroller.compiler import targets
 from rocroller.ir.errors import DeviceError, ResourceError
 from rocroller.runtime import devices
@@ -70,18 +71,17 @@ class Docket:
         self._lower = lower
         self._amd, self._nvidia, self._counterparts = {}, {}, []
 
-    def lower(self, program, assumed, target, config, values):
-        test = os.environ.get("PYTEST_CURRENT_TEST")
-        code = self._lower(program, assumed, target, config, values)
-        self._file(test, code)
-        if target.name in _COUNTERPARTS:
-            self._counterparts.append((test, _COUNTERPARTS[target.name], program, assumed, config, dict(values)))
-        return code
+    def lower(self, request):
+        test, made = os.environ.get("PYTEST_CURRENT_TEST"), self._lower(request)
+        self._file(test, made)
+        if request.target.name in _COUNTERPARTS:
+            self._counterparts.append((test, _COUNTERPARTS[request.target.name], request))
+        return made
 
-    def _file(self, test, code):
-        if code.binary.kernels:
-            cases = self._amd if code.target.name.startswith("gfx") else self._nvidia
-            cases.setdefault(code.binary.code_object, (test, code.target.name, code.binary))
+    def _file(self, test, made):
+        if made.code.kernels:
+            cases = self._amd if targets.is_amd(made.target) else self._nvidia
+            cases.setdefault(made.code_object, (test, made.target))
 
     def judge(self):
         if self._amd and _has_llvm():
@@ -90,7 +90,7 @@ class Docket:
             self._judge_nvidia()
 
     def _judge_amd(self):
-        cases = {(binary.assembly(), code, target): test for code, (test, target, binary) in self._amd.items()}
+        cases = {(disassemble(code), code, target.name): test for code, (test, target) in self._amd.items()}
         try:
             llvm.assert_llvm_agrees_on_all(cases)
         except (Exception, pytest.fail.Exception):
@@ -100,11 +100,11 @@ class Docket:
             raise
 
     def _judge_nvidia(self):
-        for test, target, program, assumed, config, values in self._counterparts:
+        for test, target, request in self._counterparts:
             with _blaming(test, target), suppress(ResourceError):  # the user's own tile may fit one vendor only
-                self._file(test, self._lower(program, assumed, targets.named(target), config, values))
-        for code, (test, target, binary) in self._nvidia.items():
+                self._file(test, self._lower(request._replace(target=targets.named(target))))
+        for code, (test, target) in self._nvidia.items():
             if code not in _accepted:
                 with _blaming(test, target):
-                    assert_ptxas_accepts(binary.assembly())
+                    assert_ptxas_accepts(code.decode())
                 _accepted.add(code)

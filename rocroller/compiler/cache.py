@@ -1,0 +1,131 @@
+"""The disk cache. It takes no lock, and whatever goes wrong with it costs only a compile.
+
+An entry is a file named for its request and its guards. The first digits of the name pick one of the cache's folders,
+each of which is kept within its share of the limit, so nothing ever lists the whole cache."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from rocroller.compiler import encoding, files, lowering
+from rocroller.compiler.lowering import Code, Lowering, Request, first_broken
+from rocroller.ir.errors import describe
+
+_DEFAULT_LIMIT = 1 << 30
+_SHARDS = 256
+_OUR_FILE = re.compile(rf"[0-9a-f]{{64}}-[0-9a-f]{{16}}(\.[0-9a-f]{{16}}{re.escape(files.PARTIAL)})?")
+
+
+def folder() -> str | None:
+    """None where the cache is turned off."""
+    if (named := os.environ.get("ROCROLLER_CACHE_DIR")) is not None:
+        return named or None
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rocroller")
+
+
+def limit() -> int:
+    named = os.environ.get("ROCROLLER_CACHE_BYTES") or str(_DEFAULT_LIMIT)
+    if not named.isdecimal():
+        raise ValueError(describe(f"ROCROLLER_CACHE_BYTES is a whole number of bytes, not {named!r}."))
+    return int(named)
+
+
+@functools.cache
+def compiler_digest() -> str:
+    """Of the compiler's own code, and the versions of what it computes constants with."""
+    package = os.path.dirname(os.path.dirname(__file__))
+    parts = [f"{np.__version__} {ml_dtypes.__version__}".encode()]
+    for parent, folders, names in os.walk(package):
+        folders[:] = sorted(set(folders) - {"__pycache__", "emulator", "tools"})
+        for name in sorted(names):
+            with open(os.path.join(parent, name), "rb") as file:
+                parts.append(files.digest(file.read()))
+    return files.digest(b"".join(parts)).hex()
+
+
+def key_of(value: Any) -> str:
+    """For something that `encoding` takes, and this compiler."""
+    return files.digest(json.dumps([compiler_digest(), encoding.encode(value, {})]).encode()).hex()
+
+
+def _files_in(shard: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(shard) as entries:
+            return [entry for entry in entries if _OUR_FILE.fullmatch(entry.name) and entry.is_file()]
+    except OSError:
+        return []
+
+
+def all_files() -> list[os.DirEntry[str]]:
+    root = folder()
+    return (
+        [entry for shard in range(_SHARDS) for entry in _files_in(os.path.join(root, f"{shard:02x}"))] if root else []
+    )
+
+
+def read(key: str) -> Iterator[tuple[str, Any, bytes]]:
+    """The path, document and code object of each sound entry under the key."""
+    root = folder()
+    for entry in _files_in(os.path.join(root, key[:2])) if root else ():
+        if entry.name.startswith(key) and not entry.name.endswith(files.PARTIAL):
+            try:
+                with open(entry.path, "rb") as file:
+                    (owner, document), code_object = files.unpack(file.read())
+            except (OSError, *encoding.DECODING_ERRORS):
+                continue
+            if owner == key:
+                yield entry.path, document, code_object
+
+
+def write(key: str, variant: str, document: Any, code_object: bytes = b"") -> None:
+    """An entry replaces that of the same key and variant."""
+    if root := folder():
+        shard = os.path.join(root, key[:2])
+        name = f"{key}-{files.digest(variant.encode()).hex()[:16]}"
+        with suppress(OSError):
+            for each in (root, shard):
+                os.makedirs(each, 0o700, exist_ok=True)
+            files.write(os.path.join(shard, name), files.pack([key, document], code_object))
+        _trim(shard, limit() // _SHARDS)
+
+
+def _trim(shard: str, room: int) -> None:
+    """Remove the files that were used least recently, until the others fit."""
+    found = []
+    for entry in _files_in(shard):
+        with suppress(OSError):
+            found.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(found, reverse=True):
+        room -= size
+        if room < 0:
+            with suppress(OSError):
+                os.unlink(path)
+
+
+def lower(request: Request) -> Lowering:
+    """`lowering.lower`, unless some process has done that already."""
+    if not folder():
+        return lowering.lower(request)
+    traced, target = request.traced, request.target
+    key = key_of((traced, request.assumed, request.config, target.name, target.compute_units, target.shared_bytes))
+    buffers = {f"traced_{buffer.name}": buffer for buffer in traced.buffers}
+    for path, document, code_object in read(key):
+        with suppress(*encoding.DECODING_ERRORS):
+            code = Code(*encoding.decode(document, buffers))
+            if not first_broken(code.guards, request.values):
+                with suppress(OSError):
+                    os.utime(path)
+                return Lowering(request, code, code_object)
+    made = lowering.lower(request)
+    variant = repr(sorted(guard.condition.key for guard in made.guards))
+    write(key, variant, encoding.encode(tuple(made.code), buffers), made.code_object)
+    return made

@@ -1,0 +1,90 @@
+"""A compiled kernel as text: the choices behind it in sentences, and its program in YAML."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from rocroller.compiler import encoding, targets
+from rocroller.compiler.lowering import Lowering
+from rocroller.ir.errors import FileError
+from rocroller.ir.expr import evaluate
+from rocroller.ir.nodes import Program
+from rocroller.ir.target import Target
+
+
+def explain(made: Lowering) -> str:
+    notes = list(dict.fromkeys(made.code.notes))
+    if made.code.shrink:
+        notes.append(f"Tiles are smaller than the first choice: {made.code.shrink} larger did not fit {made.target}.")
+    sections = {
+        "GPU kernels": list(_kernels(made)),
+        "Choices": notes,
+        "The code assumes that": [guard.reason for guard in made.required],
+        "Other code would be chosen unless": [guard.reason for guard in made.guards if not guard.required],
+    }
+    lines = [f"{made.code.plan.name}, compiled for {made.target}"]
+    for title, items in sections.items():
+        lines += ["", f"{title}:", *[f"  {item}" for item in dict.fromkeys(items)]] if items else []
+    return "\n".join(lines) + "\n"
+
+
+def _kernels(made: Lowering) -> Iterator[str]:
+    launches = {launch.kernel: launch for launch in made.executable.launches}
+    for kernel in made.code.kernels:
+        launch = launches[kernel.name]
+        try:
+            workgroups = f"{evaluate(launch.workgroups, made.request.values):,} workgroups"
+        except KeyError:  # it depends on the trip of a loop on the host
+            workgroups = "workgroups"
+        facts = [f"{workgroups} of {launch.workgroup} workitems", f"{kernel.lds_bytes:,} bytes of shared memory"]
+        if kernel.vgprs is not None:
+            facts.append(f"{kernel.vgprs} vector and {kernel.sgprs} scalar registers, {kernel.spills} spilled")
+            facts.append(f"{kernel.occupancy} waves per SIMD{_what_limits(made, kernel.name)}")
+        yield f"{kernel.name}: {'; '.join(facts)}."
+
+
+def _what_limits(made: Lowering, name: str) -> str:
+    """Found by asking how many waves there would be without each resource."""
+    from rocroller.amdgpu.code_object import read_code_object
+    from rocroller.amdgpu.occupancy import occupancy
+
+    info = next(kernel for kernel in made.code.kernels if kernel.name == name)
+    kernel, target = read_code_object(made.code_object).kernel(name), made.target.name
+    assert info.vgprs is not None and info.sgprs is not None
+    with_lds = occupancy(kernel, target, 1, 1)
+    kernel.lds_bytes = 0
+    waves = {
+        "LDS": with_lds,
+        "vector registers": occupancy(kernel, target, info.vgprs, 1),
+        "scalar registers": occupancy(kernel, target, 1, info.sgprs),
+    }
+    most = occupancy(kernel, target, 1, 1)
+    limits = [resource for resource, count in waves.items() if count == info.occupancy != most]
+    return f", limited by {' and '.join(limits)}" if limits else ""
+
+
+def _instructions(target: Target) -> dict[str, Any]:
+    return {each.name: each for each in (*target.matrix_instructions, *target.shared_reads)}
+
+
+def format_yaml(program: Program, target: Target) -> str:
+    import yaml
+
+    document = {"target": target.name, **encoding.encode(program, _instructions(target))}
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(document, Dumper=dumper, sort_keys=False, default_flow_style=None, width=120)
+
+
+def parse_yaml(text: str) -> Program:
+    """The program that `Compiled.yaml` wrote."""
+    import yaml
+
+    try:
+        document = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        program = encoding.decode(document, _instructions(targets.named(document["target"])))
+    except (yaml.YAMLError, *encoding.DECODING_ERRORS) as error:
+        raise FileError.at(f"The text is not a program's YAML ({error!r}).") from None
+    if not isinstance(program, Program):
+        raise FileError.at("The YAML holds no program.")
+    return program

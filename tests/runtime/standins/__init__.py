@@ -1,0 +1,1 @@
+"""Stand-ins for the GPU drivers' shared libraries, which the vendors' own Python bindings load and call."""

@@ -1,0 +1,162 @@
+"""libcuda. It reads a launch's arguments as the PTX declares them, and evaluates the lane program behind the PTX."""
+
+import ctypes
+import functools
+import re
+import struct
+from ctypes import c_int, c_uint64
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from rocroller.ir.evaluate import Memory
+from rocroller.ir.evaluate_lanes import HostEvaluator
+from rocroller.ir.nodes import Node
+from rocroller.ir.plan import Scalar
+from tests.runtime.standins.board import NO_DEVICE, NOT_FOUND, Board, Refusal, put, require
+from tests.runtime.standins.library import address_of
+
+_INVALID_DEVICE, _INVALID_CONTEXT, _INVALID_PTX = 101, 201, 218
+_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_OPT_IN = 75, 76, 16, 97  # device attributes
+_MOST_DYNAMIC_SHARED = 8  # a function attribute
+_ERROR_LOG, _ERROR_LOG_SIZE = 5, 6  # JIT options
+_FIRST_CONTEXT = 0xC000
+
+
+@functools.cache
+def _error_name(status):
+    from cuda.bindings import driver
+
+    return ctypes.create_string_buffer(driver.CUresult(status).name.encode())
+
+
+@dataclass
+class _Function:
+    node: Node
+    parameter_sizes: list[int]
+    most_shared: int = 48 << 10
+
+
+class NvidiaBoard(Board):
+    vendor, file_name, first_device = "cuda", "libcuda.so.1", None
+    functions: ClassVar = {
+        "cuGetProcAddress_v2": ("get_address", "ppizp"),
+        "cuInit": ("initialise", "u"),
+        "cuDriverGetVersion": ("get_version", "p"),
+        "cuGetErrorName": ("error_name", "ip"),
+        "cuDeviceGetCount": ("get_count", "p"),
+        "cuDeviceGet": ("get_device", "pi"),
+        "cuDeviceGetAttribute": ("get_attribute", "pii"),
+        "cuDevicePrimaryCtxRetain": ("retain_context", "pi"),
+        "cuCtxGetCurrent": ("get_context", "p"),
+        "cuCtxSetCurrent": ("set_context", "p"),
+        "cuMemAlloc": ("allocate", "pz"),
+        "cuMemFree": ("free", "z"),
+        "cuMemHostAlloc": ("allocate_host", "pzu"),
+        "cuMemHostGetDevicePointer": ("map_host", "ppu"),
+        "cuMemcpyHtoDAsync": ("upload", "zpzp"),
+        "cuMemcpyDtoHAsync": ("download", "pzzp"),
+        "cuMemsetD8Async": ("fill", "zbzp"),
+        "cuCtxSynchronize": ("wait_for_device", ""),
+        "cuStreamSynchronize": ("wait_for_stream", "p"),
+        "cuEventCreate": ("create_event", "pu"),
+        "cuEventRecord": ("record_event", "pp"),
+        "cuEventQuery": ("query_event", "p"),
+        "cuEventElapsedTime": ("time_between", "ppp"),
+        "cuEventDestroy": ("destroy_event", "p"),
+        "cuStreamWaitEvent": ("stream_after_event", "ppu"),
+        "cuThreadExchangeStreamCaptureMode": ("exchange_capture_mode", "p"),
+        "cuModuleLoadDataEx": ("load", "ppupp"),
+        "cuModuleGetFunction": ("get_function", "ppp"),
+        "cuFuncSetAttribute": ("set_function_attribute", "pii"),
+        "cuLaunchKernelEx": ("launch", "pppp"),
+    }
+    capability = 9, 0
+    shared_bytes = 227 << 10
+    kernels_by_ptx: ClassVar[dict[bytes, list[Node]]] = {}
+
+    @property
+    def device(self):
+        require(self.thread.device is not None, _INVALID_CONTEXT)
+        return self.thread.device
+
+    def get_address(self, name, pointer, version, flags, status):
+        name = ctypes.string_at(name).decode()
+        put(pointer, address_of(getattr(self.library().dll, name)) if name in self.functions else 0)
+        require(name in self.functions, NOT_FOUND)
+
+    def initialise(self, flags):
+        require(self.count, NO_DEVICE)
+
+    def get_version(self, pointer):
+        put(pointer, 13000, c_int)
+
+    def error_name(self, status, pointer):
+        put(pointer, ctypes.addressof(_error_name(status)))
+
+    def get_device(self, pointer, ordinal):
+        require(0 <= ordinal < self.count, _INVALID_DEVICE)
+        put(pointer, ordinal, c_int)
+
+    def get_attribute(self, pointer, attribute, device):
+        major, minor = self.capability
+        values = {_MAJOR: major, _MINOR: minor, _MULTIPROCESSORS: 132, _SHARED_OPT_IN: self.shared_bytes}
+        put(pointer, values[attribute], c_int)
+
+    def retain_context(self, pointer, device):
+        put(pointer, _FIRST_CONTEXT + device)
+
+    def get_context(self, pointer):
+        put(pointer, 0 if self.thread.device is None else _FIRST_CONTEXT + self.thread.device)
+
+    def set_context(self, context):
+        self.thread.device = context - _FIRST_CONTEXT if context else None
+
+    def load(self, pointer, image, count, options, values):
+        self.refuse_in_capture()
+        ptx = ctypes.string_at(image)
+        if ptx not in self.kernels_by_ptx:
+            given = dict(
+                zip((c_int * count).from_address(options), (c_uint64 * count).from_address(values), strict=True)
+            )
+            ctypes.memmove(given[_ERROR_LOG], message := b"ptxas fatal: unknown text\0", len(message))
+            assert given[_ERROR_LOG_SIZE] >= len(message)
+            raise Refusal(_INVALID_PTX)
+        declared = dict(re.findall(r"\.entry\s+(\w+)\s*\((.*?)\)", ptx.decode(), re.S))
+        functions = {}
+        for node in self.kernels_by_ptx[ptx]:
+            name = node.attrs["launch"].kernel
+            sizes = [int(bits) // 8 for bits in re.findall(r"\.param\s+\.[a-z](\d+)", declared[name])]
+            functions[name] = _Function(node, sizes)
+        self.new_handle(pointer, functions)
+
+    def set_function_attribute(self, function, attribute, value):
+        require(attribute == _MOST_DYNAMIC_SHARED and value <= self.shared_bytes)
+        self.behind(function).most_shared = value
+
+    def launch(self, config, handle, pointers, extra):
+        *shape, shared, stream, _, attributes = struct.unpack("7IPPI", ctypes.string_at(config, 52))
+        function = self.behind(handle)
+        launch = function.node.attrs["launch"]
+        require(shape[0] and shared <= function.most_shared and not extra and not attributes)
+        assert (*shape[1:], shared) == (1, 1, launch.workgroup, 1, 1, launch.shared_bytes)
+        addresses = (c_uint64 * len(function.parameter_sizes)).from_address(pointers)
+        known, memories, arguments = {}, {}, []
+        for slot, address, size in zip(launch.arguments, addresses, function.parameter_sizes, strict=True):
+            value = ctypes.string_at(address, size)
+            if isinstance(slot, Scalar):
+                slot = slot._replace(value=np.frombuffer(value, slot.dtype).item())
+            else:
+                known[repr(slot.address)] = pointer = int.from_bytes(value, "little")
+                memories[slot.name] = self._memory(slot, pointer)
+            arguments.append(slot)
+        node = function.node.with_attrs(launch=replace(launch, workgroups=shape[0], arguments=tuple(arguments)))
+        self.start(stream, shape[0], np.errstate(all="ignore")(lambda: HostEvaluator(known, memories).step(node)))
+
+    def _memory(self, buffer, pointer):
+        data, offset = self.locate(pointer) if pointer else (np.empty(0, np.uint8), 0)
+        size = buffer.dtype.itemsize
+        memory = Memory(buffer.name, data[: len(data) // size * size].view(buffer.dtype))
+        memory.origin = offset // size
+        return memory
