@@ -1,7 +1,10 @@
 """The cycle model against AMD's published figures: profiler traces of gfx950, rocRoller's model, and matrix rates."""
 
+import inspect
 import itertools
+import random
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,13 +12,20 @@ import pytest
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.encode import encode
 from rocroller.amdgpu.isa import table
+from rocroller.amdgpu.isa.formats import formats_of
 from rocroller.amdgpu.isa.rows import PROCESSORS, Unit
 from rocroller.amdgpu.machine import Instruction
+from rocroller.amdgpu.printer import instruction_text
 from rocroller.amdgpu.registers import agpr, sgpr, vgpr
+from rocroller.amdgpu.scheduling import graph
+from rocroller.amdgpu.targets import TARGETS
+from rocroller.amdgpu.timing import chips, compute_unit
+from rocroller.amdgpu.timing import lds as lds_model
 from rocroller.amdgpu.timing.chips import occupancy
 from rocroller.amdgpu.timing.compute_unit import CAUSES, ComputeUnit
 from rocroller.amdgpu.timing.lds import bank_map
 from rocroller.amdgpu.timing.work import Recorder
+from tests.amdgpu.samples import some_instruction
 from tests.judges import llvm
 
 ISA = table("gfx950")
@@ -127,6 +137,38 @@ def test_two_waves_share_the_banks_as_in_rocrollers_model(stride, expected):
     assert [of_waits(bursts(stride, [n]), waves=2)[0] for n in range(1, 6)] == expected
 
 
+@pytest.mark.parametrize("stride, expected", [(1, [60, 68, 76, 84, 92]), (2, [76, 100, 124, 148, 164])])
+def test_four_waves_share_the_ports_nearly_as_in_rocrollers_model(stride, expected):
+    """It doubles the cost of one wave's instructions, and here the waves queue."""
+    waits = [of_waits(bursts(stride, [n]), waves=4)[0] for n in range(1, 6)]
+    assert np.abs(np.subtract(waits, expected)).max() <= 4
+
+
+def test_the_waits_of_bursts_follow_from_the_round_trip_and_the_banks(monkeypatch):
+    monkeypatch.setattr(costs, "LDS_ROUND_TRIP", 100)
+    assert of_waits(bursts(4, [2, 3, 4, 5])) == [132, 144, 156, 168]
+    read, _ = lds("ds_read_b128", 4)
+    shuffled = [(64 * (LANES ^ 4 * (LANES // 32)), ALL)]  # other addresses, on the same banks
+    assert of_waits([(read, shuffled)] * 3 + [wait(0)]) == [144]
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize("name", ["ds_read_b32", "ds_read_b64", "ds_read_b128", "ds_write_b64", "ds_add_u32"])
+def test_bank_cycles_of_many_waves_are_those_counted_lane_by_lane(processor, name):
+    rng, row, target = np.random.default_rng(0), table(processor)[name], TARGETS[processor]
+    size = costs.access_bytes(row)
+    at, active = size * rng.integers(0, 96, (3, 4, 64)), rng.random((3, 4, 64)) < rng.random((3, 4, 1))
+    phases = (target.read_phases if "read" in name else target.write_phases)[size]
+
+    def cycles(at, active, lanes):
+        dwords = [at[lane] // 4 + n for lane in lanes if active[lane] for n in range(size // 4)]
+        return max(Counter(d % phases.banks for d in (dwords if "add" in name else set(dwords))).values(), default=1)
+
+    waves = zip(at.reshape(-1, 64), active.reshape(-1, 64), strict=True)
+    expected = [sum(cycles(*wave, lanes) for lanes in phases.groups) for wave in waves]
+    assert bank_map(row, [(at, active)]).cycles.ravel().tolist() == expected
+
+
 @pytest.mark.parametrize("processor, width", [("gfx942", 128), ("gfx950", 256)])
 @pytest.mark.parametrize("row_bytes", [128, 256])
 def test_the_usual_xor_swizzle_removes_the_conflicts_of_a_fragment(processor, width, row_bytes):
@@ -211,6 +253,46 @@ def test_every_instruction_has_a_cost(processor):
         instruction = Instruction(row, (0,))
         assert costs.latency(instruction) >= costs.issue_cycles(instruction) >= costs.ISSUE
         assert costs.pipe_cycles(instruction) >= costs.vector_cycles(instruction)
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_arithmetic_costs_what_llvms_scheduling_model_says(processor):
+    """Apart from what the documentation lists: conversions, f8f6f4, and gfx950's transcendentals."""
+    rng, rows = random.Random(0), table(processor).values()
+    rows = [row for row in rows if row.unit in (Unit.VALU, Unit.MATRIX) and not re.search("_cvt_|f8f6f4", row.name)]
+    rows = [row for row in rows if processor != "gfx950" or "trans" not in row.traits]
+    code = [some_instruction(rng, row, next(iter(formats_of(row))), processor) for row in rows]
+    text = "\n".join(instruction_text(instruction, processor) for instruction in code)
+    options = "-mtriple=amdgcn", f"-mcpu={processor}", "-instruction-tables", "-resource-pressure=0"
+    report = llvm.run(llvm.tool("llvm-mca"), *options, stdin=text.encode()).decode()
+    figures = zip(rows, re.findall(r"^ \d+ +(\d+) +([\d.]+)", report, re.MULTILINE), strict=True)
+    theirs = {row.name: 4 * float(interval if row.matrix else latency) for row, (latency, interval) in figures}
+    assert {instruction.row.name: costs.pipe_cycles(instruction) for instruction in code} == theirs
+
+
+LOAD = Instruction(ISA["global_load_dwordx4"], (vgpr(4, 4), vgpr(0, 2), None)), [(LANES * 16, ALL)]
+READS = [lds(name, 1) for name in ("ds_read_b32", "ds_read_b64", "ds_read_b128")]
+
+
+def test_the_latencies_that_the_scheduler_reads_are_those_of_a_simulated_wave():
+    for step in [LOAD, *READS, lds("ds_write_b128", 1), plain("s_load_dword", sgpr(4), sgpr(0, 2), None)]:
+        starts = simulate([step, plain("s_waitcnt", vmcnt=0, lgkmcnt=0)]).waves[0].starts
+        assert starts[1] == costs.latency(step[0]) <= graph._timing(step[0].row).latency
+
+
+def test_the_scheduler_expects_the_rates_that_four_simulated_waves_reach():
+    for step in [LOAD, *READS, ADD, mfma(), mfma("v_mfma_f32_16x16x32_f16"), mfma("v_mfma_f64_16x16x4_f64")]:
+        short, long = (simulate(*[[step] * count] * 4).cycles for count in (100, 200))
+        expected = graph._timing(step[0].row)
+        assert long - short == 100 * max(expected.busy, expected.issue)
+
+
+@pytest.mark.parametrize("module", [costs, chips, compute_unit, lds_model], ids=lambda module: module.__name__)
+def test_every_constant_names_its_source(module):
+    sources = [*re.findall(r"^    (\w+)  ", costs.__doc__, re.MULTILINE), "data sheets"]
+    constants = re.findall(r"^(?:# .*\n)?[A-Z][A-Z_, ]+ = (?:\d|{).*", inspect.getsource(module), re.MULTILINE)
+    assert constants
+    assert [text for text in constants if not re.search(rf"# ({'|'.join(sources)})\b", text)] == []
 
 
 @pytest.mark.parametrize("processor", PROCESSORS)

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rocroller.amdgpu import costs
-from rocroller.amdgpu.isa.rows import Unit
-from rocroller.amdgpu.machine import Instruction, Kernel
+from rocroller.amdgpu.machine import Code, Instruction, Kernel
 from rocroller.amdgpu.targets import SIMDS, TARGETS
 from rocroller.amdgpu.timing.chips import CHIPS, Occupancy
 from rocroller.amdgpu.timing.compute_unit import CAUSES, WAITS, ComputeUnit, Wave
@@ -27,6 +26,7 @@ class Timeline(NamedTuple):
     """One simulated wave. Each array has an item for each instruction that it executed."""
 
     workgroup: int
+    wave: int  # of the workgroup
     simd: int
     addresses: Integers
     starts: Integers
@@ -61,6 +61,7 @@ class Sample:
     """A launch, and what a few of its workgroups did."""
 
     kernel: Kernel
+    code: Code  # with the functions that it called, in the order of their addresses
     processor: str
     workgroups: int
     workgroup_size: int
@@ -70,6 +71,7 @@ class Sample:
     bank_maps: dict[int, BankMap]  # each LDS instruction's worst, by its address
     arrays: Sequence[tuple[int, int]]  # the extents of the memory that they may touch
     skipped_waits: bool  # a workgroup waited for one that was not traced, and was let through
+    follows_blanks: bool  # an address or a branch may depend on an array whose contents were not given
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,13 +117,13 @@ def _timeline(wave: Wave, waves_per_group: int) -> Timeline:
     starts = np.array(wave.starts)
     stalls = starts - np.append(wave.born, (starts + issue)[:-1])
     matrix = second * (kinds == MATRIX)
-    group = wave.number // waves_per_group
-    return Timeline(group, wave.simd, addresses, starts, issue, stalls, np.array(wave.causes), matrix, conflicts)
+    place = divmod(wave.number, waves_per_group)
+    return Timeline(*place, wave.simd, addresses, starts, issue, stalls, np.array(wave.causes), matrix, conflicts)
 
 
-def _hot_loop(kernel: Kernel, timelines: Sequence[Timeline]) -> tuple[int, int] | None:
+def _hot_loop(code: Sequence[Instruction], timelines: Sequence[Timeline]) -> tuple[int, int] | None:
     """The loop with the most matrix work of its own, apart from the loops within it; failing that, the most time."""
-    branches = [i.address for i in kernel.code if isinstance(i, Instruction) and i.row.unit is Unit.BRANCH]
+    branches = [instruction.address for instruction in code if "branch" in instruction.row.traits]
     latches: dict[int, int] = {}
     for timeline in timelines:
         at = timeline.addresses
@@ -162,20 +164,20 @@ def _matrix_utilization(timelines: Sequence[Timeline], loop: tuple[int, int] | N
     return busy / max(elapsed, 1)
 
 
-def _by_instruction(kernel: Kernel, timelines: Sequence[Timeline]) -> tuple[list[InstructionProfile], dict[str, float]]:
+def _by_instruction(
+    code: Sequence[Instruction], timelines: Sequence[Timeline]
+) -> tuple[list[InstructionProfile], dict[str, float]]:
     """With the share of the waves' time that each cause of stalls takes."""
-    code = [item for item in kernel.code if isinstance(item, Instruction)]
-    size = max(code[-1].address, *(int(line.addresses.max()) for line in timelines)) // 4 + 1
+    size, addresses = len(code), np.array([instruction.address for instruction in code])
     totals, stalls = np.zeros((3, size)), np.zeros((size, len(CAUSES)))
     for line in timelines:
-        places = line.addresses // 4
+        places = np.searchsorted(addresses, line.addresses)
         totals += [np.bincount(places, weights, size) for weights in (None, line.issue, line.conflicts)]
         stalls += np.bincount(places * len(CAUSES) + line.causes, line.stalls, stalls.size).reshape(stalls.shape)
     shares = dict(zip(CAUSES, (stalls.sum(axis=0) / (stalls.sum() + totals[1].sum())).tolist(), strict=True))
     profiles = []
-    for instruction in code:
-        executions, issue, conflicts = (totals[:, instruction.address // 4] / len(timelines)).tolist()
-        lost = stalls[instruction.address // 4] / len(timelines)
+    for instruction, total, lost in zip(code, totals.T / len(timelines), stalls / len(timelines), strict=True):
+        executions, issue, conflicts = total.tolist()
         cause = CAUSES[lost.argmax()] if lost.any() else ""
         profiles.append(InstructionProfile(instruction, executions, issue, float(lost.sum()), cause, conflicts))
     return profiles, shares
@@ -184,20 +186,20 @@ def _by_instruction(kernel: Kernel, timelines: Sequence[Timeline]) -> tuple[list
 def _queue(works: Sequence[Work], share: int, resident: int) -> list[Work]:
     """As many of a compute unit's workgroups as are affordable, with the last round as full as the real last.
 
-    They are spread evenly over the samples from the longest down, so one alone is the longest."""
-    ranked = sorted(works, key=lambda work: (-work.length, -work.sectors))
-    wanted = max(_OPERATIONS_SIMULATED // ranked[0].length, resident)
+    They are spread evenly over the samples from the longest down, so one alone is the longest, and keep their order."""
+    ranked = sorted(range(len(works)), key=lambda n: (-works[n].length, -works[n].sectors))
+    wanted = max(_OPERATIONS_SIMULATED // works[ranked[0]].length, resident)
     count = min(share, wanted + (share - wanted) % resident)
-    if count <= len(ranked):
-        return [ranked[round(place)] for place in np.linspace(0, len(ranked) - 1, count)]
-    return [ranked[n % len(ranked)] for n in range(count)]
+    margin = max(0.5 - len(works) / count / 2, 0)  # where samples repeat, those at the ends repeat as often
+    ranks = np.linspace(-margin, len(works) - 1 + margin, count).round().astype(int)
+    return [works[n] for n in sorted(ranked[rank] for rank in ranks)]
 
 
 def model_launch(sample: Sample) -> KernelProfile:
     """The compute unit with the most workgroups decides.
 
     A long launch is simulated in part, and the rest goes at the pace that the unit kept while it was full."""
-    kernel, works, workgroups = sample.kernel, sample.works, sample.workgroups
+    works, workgroups = sample.works, sample.workgroups
     chip, units = CHIPS[sample.processor], TARGETS[sample.processor].compute_units
     share = -(-workgroups // units)
     traffic = _traffic(works, workgroups, sample.arrays)
@@ -222,8 +224,9 @@ def model_launch(sample: Sample) -> KernelProfile:
     }
     pace = unit.full_until / sum(int(np.searchsorted(line.starts, unit.full_until)) for line in timelines)
     cycles = math.ceil(max(unit.cycles + (scale - 1) * simulated * pace, *busy.values()))
-    hot_loop = _hot_loop(kernel, timelines)
-    instructions, stalls = _by_instruction(kernel, timelines)
+    code = [item for item in sample.code if isinstance(item, Instruction)]
+    hot_loop = _hot_loop(code, timelines)
+    instructions, stalls = _by_instruction(code, timelines)
     return KernelProfile(
         **vars(sample),
         cycles=cycles,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Iterator, Mapping
 from html import escape
 from importlib.resources import files
@@ -16,8 +17,7 @@ from rocroller.amdgpu.printer import instruction_text
 from rocroller.amdgpu.timing.compute_unit import CAUSES
 from rocroller.amdgpu.timing.launch import KernelProfile, Timeline
 from rocroller.amdgpu.timing.lds import BankMap
-from rocroller.amdgpu.timing.work import Integers
-from rocroller.emulator.profiling.figures import CAVEAT, figures, line_name, ranked, title
+from rocroller.emulator.profiling.figures import CAVEAT, figures, line_name, notes, place_of, ranked, title
 from rocroller.ir.errors import Line
 
 # What a wave can be doing. Issuing has strong colours, and a stall has a pale shade of what it waits for.
@@ -47,7 +47,9 @@ def page(launches: Mapping[KernelProfile, int]) -> str:
 def _section(launch: KernelProfile, times: int) -> Iterator[str]:
     yield f"<section><h1>{escape(title(launch, times))}</h1><dl>"
     yield from (f"<div><dt>{name}</dt><dd>{escape(value)}</dd></div>" for name, value in figures(launch).items())
-    yield "</dl><div class=pair>"
+    yield "</dl>"
+    yield from (f"<p class=caution>{note}</p>" for note in notes(launch))
+    yield "<div class=pair>"
     yield from _bars("Busy, of the launch", launch.utilization)
     yield from _bars("Stalled, of the waves' time", launch.stalls)
     yield "</div>"
@@ -68,12 +70,10 @@ def _bars(heading: str, shares: Mapping[str, float]) -> Iterator[str]:
 def _timelines(launch: KernelProfile) -> Iterator[str]:
     first_round = [line for line in launch.timelines if line.workgroup < launch.occupancy.workgroups]
     lines = sorted(first_round[:_MOST_WAVES], key=lambda line: line.simd)
-    states = np.full(max(int(line.addresses.max()) for line in lines) // 4 + 1, _STATE_OF_UNIT[Unit.CONTROL])
-    for each in launch.instructions:
-        states[each.instruction.address // 4 :][:1] = _STATE_OF_UNIT[each.instruction.row.unit]
+    states = {each.instruction.address: _STATE_OF_UNIT[each.instruction.row.unit] for each in launch.instructions}
     legend = [f"<span><i class=s{n}></i>{name}</span>" for n, name in enumerate(_STATES)]
     yield "<h2>Waves of one compute unit</h2>"
-    yield f"<p class=legend><b>Issuing</b>{''.join(legend[: len(_ISSUING)])}"
+    yield f"<p class=legend><b>Running</b>{''.join(legend[: len(_ISSUING)])}"
     yield f"<p class=legend><b>Stalled</b>{''.join(legend[len(_ISSUING) :])}"
     trips = lines[0].starts[lines[0].addresses == launch.hot_loop[0]] if launch.hot_loop else []
     if len(trips) > 2 * _TRIPS_SHOWN:
@@ -83,22 +83,26 @@ def _timelines(launch: KernelProfile) -> Iterator[str]:
     yield from _timeline("The first workgroups, from start to end", lines, states, 0, end)
 
 
-def _main_states(line: Timeline, issuing: Integers, start: int, end: int) -> list[int]:
-    """For each column, the state that takes most of its time, or -1 where the wave does not exist."""
+def _main_states(line: Timeline, issuing: Mapping[int, int], start: int, end: int) -> list[int]:
+    """For each column, the state that takes most of its time, or -1 where the wave does not exist.
+
+    A wave that waits while its own MFMA runs is shown as running that."""
     borders = np.stack([line.starts - line.stalls, line.starts], axis=1).ravel()
     borders = np.append(borders, line.starts[-1] + line.issue[-1])
-    states = np.stack([line.causes + len(_ISSUING), issuing[line.addresses // 4]], axis=1).ravel()
+    own_mfma_ends = np.append(0, np.maximum.accumulate((line.starts + line.matrix) * (line.matrix > 0))[:-1])
+    stalled = np.where(own_mfma_ends >= line.starts, _STATE_OF_UNIT[Unit.MATRIX], line.causes + len(_ISSUING))
+    states = np.stack([stalled, [issuing[address] for address in line.addresses.tolist()]], axis=1).ravel()
     columns = np.linspace(start, end, _COLUMNS + 1)
     totals = (np.append(0, np.cumsum(np.diff(borders) * (states == n))) for n in range(len(_STATES)))
     spent = np.diff([np.interp(columns, borders, total) for total in totals])
     return [int(state) for state in np.where(spent.any(axis=0), spent.argmax(axis=0), -1)]
 
 
-def _timeline(caption: str, lines: list[Timeline], issuing: Integers, start: int, end: int) -> Iterator[str]:
+def _timeline(caption: str, lines: list[Timeline], issuing: Mapping[int, int], start: int, end: int) -> Iterator[str]:
     names = list(_STATES)
     yield f"<figure class=timeline><figcaption>{caption}: cycles {start:,} to {end:,}</figcaption>"
     for line in lines:
-        yield f"<div><span>SIMD {line.simd}, workgroup {line.workgroup}</span>"
+        yield f"<div><span>SIMD {line.simd}, wave {line.wave} of group {line.workgroup}</span>"
         yield f'<svg viewBox="0 0 {_COLUMNS} 1" preserveAspectRatio="none" height="{_ROW_HEIGHT}">'
         x = 0
         for state, run in groupby(_main_states(line, issuing, start, end)):
@@ -130,8 +134,6 @@ def _source(by_line: Mapping[Line, float], keys: Mapping[Line | None, int]) -> I
 
 
 def _indented(line: Line) -> str:
-    import linecache
-
     return printable(linecache.getline(line.file, line.number).rstrip().expandtabs(4))
 
 
@@ -146,12 +148,12 @@ def _listing(launch: KernelProfile) -> Iterator[str]:
     if by_line:
         yield from _source(by_line, keys)
     yield "<div class=scroll><table class=assembly><thead><tr><th class=n>Cycles<th class=n>Runs<th>Mostly"
-    yield "<th class=n>Line" * bool(by_line) + "<th>Instruction<tbody>"
+    yield "<th class=n>Line" * bool(by_line) + "<th class=n>Address<th>Instruction<tbody>"
     profiles, most = iter(launch.instructions), max(each.issue + each.stalls for each in launch.instructions)
     head, latch = launch.hot_loop or (0, -1)
-    for item in launch.kernel.code:
+    for item in launch.code:
         if isinstance(item, Label):
-            yield f"<tr class=label><td colspan=5>{item}:"
+            yield f"<tr class=label><td colspan=6>{item}:"
             continue
         each = next(profiles)
         marks = " class=hot" * (head <= item.address <= latch) + (
@@ -161,6 +163,7 @@ def _listing(launch: KernelProfile) -> Iterator[str]:
         yield f"<td class=cause>{each.cause if each.stalls > each.issue else ''}"
         yield f"<td class=n>{item.line.number if item.line else ''}" * bool(by_line)
         conflicts = f" <b class=conflict>{each.conflicts:,.0f} cycles of conflicts</b>" * bool(each.conflicts)
+        yield f"<td class='n cause'>{item.address:x}"
         yield f"<td><code>{escape(instruction_text(item, launch.processor))}</code>{conflicts}"
     yield "</table></div></div>"
 
@@ -177,8 +180,8 @@ def _bank_maps(launch: KernelProfile) -> Iterator[str]:
         yield " Point at a cell for its lanes."
     for instruction, banks in list(examples.values())[:_MOST_BANK_MAPS]:
         verdict = f"<b class=conflict>{banks.conflicts} lost</b>" if banks.conflicts else "no conflict"
-        place = f" ({escape(line_name(instruction.line))})" if instruction.line else ""
-        yield f"<figure><figcaption><code>{escape(instruction_text(instruction, launch.processor))}</code>{place}: "
+        yield f"<figure><figcaption><code>{escape(instruction_text(instruction, launch.processor))}</code>"
+        yield f" at {escape(place_of(instruction))}: "
         yield f"{banks.cycles} cycles, {verdict}</figcaption><table class=banks><tr>"
         yield from (f"<th>{bank if bank % 4 == 0 else ''}" for bank in range(banks.requests.shape[1]))
         for requests, lanes, banks_of_lanes in zip(*banks, strict=True):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from rocroller.amdgpu.printer import instruction_text
 from rocroller.amdgpu.timing.chips import Occupancy
 from rocroller.amdgpu.timing.launch import KernelProfile, Traffic
-from rocroller.emulator.profiling.figures import CAVEAT, figures, line_name, ranked, title
+from rocroller.emulator.profiling.figures import CAVEAT, figures, notes, place_of, ranked, title
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -114,14 +114,15 @@ def _table(launch: KernelProfile, times: int) -> RenderableType:
     worst = sorted(launch.instructions, key=lambda each: -each.stalls)[:_WORST_INSTRUCTIONS]
     places = [
         f"{each.stalls:,.0f} cycles a wave: {instruction_text(each.instruction, launch.processor)}"
-        + (f" ({line_name(each.instruction.line)})" if each.instruction.line else "")
+        f" at {place_of(each.instruction)}"
         for each in worst
-        if each.stalls
+        if each.stalls >= 0.5
     ]
     lists = {
         "Busy": [f"{share:4.0%} {name}" for name, share in ranked(launch.utilization)],
         "Stalled": [f"{share:4.0%} {name}" for name, share in ranked(launch.stalls)],
         "Longest stalls": places,
+        "Notes": notes(launch),
     }
     for name, value in figures(launch).items():
         table.add_row(name, Text(value))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rocroller.amdgpu.isa.rows import Encoding, Row, Unit
+from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import END_OF_REGISTERS, EXEC, Register
 from rocroller.emulator.program import Step
 
@@ -19,15 +20,24 @@ def moves_data(row: Row) -> bool:
     return row.unit in (Unit.LDS, Unit.VMEM) and not row.traits.isdisjoint(("load", "store"))
 
 
+def successors(step: Step) -> list[Step]:
+    falls_through = step.instruction.row.traits.isdisjoint(("jump", "end"))
+    return [way for way in (step.target, step.next if falls_through else None) if way]
+
+
+def _memory_of(instruction: Instruction) -> int:
+    row = instruction.row
+    is_spill = row.processor == "gfx90a" and row.encoding is Encoding.MUBUF and not instruction.modifier("offen")
+    return _SCRATCH if is_spill else _MEMORY_OF.get(row.encoding, 0)
+
+
 def _effects(step: Step) -> int:
-    row = step.instruction.row
-    stored = _LDS if "to_lds" in row.traits else _MEMORY_OF.get(row.encoding, 0) * ("store" in row.traits)
-    return step.writes | stored
+    traits = step.instruction.row.traits
+    return step.writes | (_LDS if "to_lds" in traits else _memory_of(step.instruction) * ("store" in traits))
 
 
 def _inputs(step: Step) -> int:
-    row = step.instruction.row
-    return step.reads | _MEMORY_OF.get(row.encoding, 0) * ("load" in row.traits)
+    return step.reads | _memory_of(step.instruction) * ("load" in step.instruction.row.traits)
 
 
 def _address_inputs(step: Step) -> int:
@@ -45,7 +55,7 @@ def _always_runs(step: Step) -> bool:
     row = step.instruction.row
     if moves_data(row):
         return row.encoding is Encoding.FLAT
-    return step.steers or row.unit is Unit.SMEM or not step.writes or bool(step.writes & EXEC.mask)
+    return step.steers or not step.writes or bool(step.writes & EXEC.mask)
 
 
 def unneeded_steps(steps: Sequence[Step]) -> set[Step]:
@@ -56,14 +66,15 @@ def unneeded_steps(steps: Sequence[Step]) -> set[Step]:
     if any(step.instruction.row.name.startswith(_HIDES_ITS_EFFECTS) for step in steps):
         return set()
     unneeded = {step for step in steps if not _always_runs(step)}
-    needed_before: dict[Step | None, int] = dict.fromkeys([*steps, None], 0)
-    facts = [(step, _effects(step), _inputs(step), _address_inputs(step)) for step in reversed(steps)]
+    needed_before = dict.fromkeys(steps, 0)
+    facts = [(step, successors(step), _effects(step), _inputs(step), _address_inputs(step)) for step in reversed(steps)]
     changed = True
     while changed:
         changed = False
-        for step, effects, inputs, address_inputs in facts:
-            falls_through = step.instruction.row.traits.isdisjoint(("jump", "end"))
-            after = needed_before[step.target] | needed_before[step.next] * falls_through
+        for step, following, effects, inputs, address_inputs in facts:
+            after = 0
+            for successor in following:
+                after |= needed_before[successor]
             if after & effects:
                 unneeded.discard(step)
             before = after & ~step.writes | (address_inputs if step in unneeded else inputs)

@@ -6,7 +6,8 @@ that was needed after all makes a finding, and the trace starts again with nothi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,26 +15,30 @@ import numpy as np
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.descriptor import scalar_registers, vector_registers
 from rocroller.amdgpu.isa.rows import Unit
+from rocroller.amdgpu.machine import Code
+from rocroller.amdgpu.registers import FIRST_VGPR
 from rocroller.amdgpu.timing.chips import occupancy
 from rocroller.amdgpu.timing.launch import Sample
 from rocroller.amdgpu.timing.lds import Access
 from rocroller.amdgpu.timing.work import Recorder
 from rocroller.emulator.abi import Dimensions
 from rocroller.emulator.batch import Batch, Execute
-from rocroller.emulator.findings import LANES, Array, Finding, Unsupported, lowest_bit
-from rocroller.emulator.instructions.addressing import Route, Space, resolver
+from rocroller.emulator.findings import LANES, Array, Finding, Unsupported, at_lane, first_wave, lowest_bit
+from rocroller.emulator.instructions.addressing import Route, Space, address_part, by_field, resolver
 from rocroller.emulator.instructions.operands import Context
 from rocroller.emulator.launch import Launch, Size
-from rocroller.emulator.memory import ArrayRegion, Region
-from rocroller.emulator.profiling.slicing import moves_data, unneeded_steps
+from rocroller.emulator.memory import Region
+from rocroller.emulator.ordering import Ordering
+from rocroller.emulator.profiling.slicing import moves_data, successors, unneeded_steps
 from rocroller.emulator.program import Program, Step
 from rocroller.emulator.scheduler import Scheduler
 from rocroller.emulator.waves import ONES, ZERO
 from rocroller.ir.errors import KernelFault, ResourceError
 
 _MOST_WORKGROUPS, _MOST_WAVES = 16, 64
-_MOST_STEPS = 4_000_000
+_MOST_STEPS = 2_000_000
 _STRIDES = (0.6180339887, 0.7548776662, 0.5698402910)  # irrational, so that samples keep in step with no tiling
+_ADDRESS_BITS = (1 << 48) - 1  # a buffer's descriptor has flags above them
 _ALL_LANES = np.ones((1, 1, LANES), bool)
 
 
@@ -42,10 +47,10 @@ def sample_launch(
 ) -> Sample | None:
     """None if the grid is empty."""
     try:
-        return _Tracer(code_object, name, grid, workgroup, args, dynamic_lds, skipping=True).sample()
+        return _Tracer(code_object, name, grid, workgroup, args, dynamic_lds, skips=True).sample()
     except KernelFault:
         pass
-    return _Tracer(code_object, name, grid, workgroup, args, dynamic_lds, skipping=False).sample()
+    return _Tracer(code_object, name, grid, workgroup, args, dynamic_lds, skips=False).sample()
 
 
 def spread_over(grid: Dimensions, count: int) -> list[Dimensions]:
@@ -70,9 +75,16 @@ class _WrappedProgram(Program):
         return self._wrap(step, super()._bind(step, indexing))
 
 
+class _AnyOrder(Ordering):
+    """Races between workgroups cannot be judged on a few that do not wait for the rest."""
+
+    def _refuse(self, *_: object) -> None:
+        pass
+
+
 class _Tracer(Launch):
     def __init__(
-        self, code_object: bytes, name: str, grid: Size, workgroup: Size, args: Sequence[Any], lds: int, skipping: bool
+        self, code_object: bytes, name: str, grid: Size, workgroup: Size, args: Sequence[Any], lds: int, skips: bool
     ) -> None:
         super().__init__(code_object, name, grid, workgroup, args, lds, preload=True)
         waves = self.dispatch.waves_per_group
@@ -81,10 +93,13 @@ class _Tracer(Launch):
         self._recorder = Recorder(len(self._chosen), waves)
         self.program = _WrappedProgram(bytes(code_object), name, self._recording)
         self.first_step = self.program.at(self.first_step.address)
-        self._skipped = unneeded_steps(list(self.program.steps.values())) if skipping else set()
+        self._unneeded = unneeded_steps(list(self.program.steps.values()))
+        self._skipped = self._unneeded if skips else set()
         self._running: Array | None = None
         self._undefined = 0  # registers that are known to be undefined in all the running waves
+        self._ever_undefined = 0
         self._stale: set[Space | Region] = set()  # where a store was skipped
+        self._skipped_waits = self._follows_blanks = False
 
     def sample(self) -> Sample | None:
         kernel, processor, size = self.program.kernel, self.program.processor, math.prod(self.dispatch.workgroup)
@@ -94,61 +109,71 @@ class _Tracer(Launch):
             raise ResourceError.at(cause)
         if not self._chosen:
             return None
+        self._run_chosen()
         return Sample(
-            kernel,
-            processor,
-            math.prod(self.dispatch.grid),
-            size,
-            self.device.lds_bytes,
-            fit,
-            skipped_waits=self._run_chosen(),
+            kernel=kernel,
+            code=self._code(),
+            processor=processor,
+            workgroups=math.prod(self.dispatch.grid),
+            workgroup_size=size,
+            lds_bytes=self.device.lds_bytes,
+            occupancy=fit,
             works=self._recorder.works(),
             bank_maps=self._recorder.bank_maps,
             arrays=[(region.start, region.end) for region in self.device.memory.regions],
+            skipped_waits=self._skipped_waits,
+            follows_blanks=self._follows_blanks,
         )
 
-    def _run_chosen(self) -> bool:
-        """Returns whether a wave had to be let out of a loop that waits for another workgroup."""
-        scheduler, skipped_waits = self._start(0, np.array(self._chosen).T), False
+    def _code(self) -> Code:
+        own = set(self.program.kernel.code)
+        called = [step.instruction for _, step in sorted(self.program.steps.items()) if step.instruction not in own]
+        before = sum(instruction.address < 0 for instruction in called)
+        return [*called[:before], *self.program.kernel.code, *called[before:]]
+
+    def _run_chosen(self) -> None:
+        scheduler = self._start(0, np.array(self._chosen).T)
+        batch = scheduler.batch
+        batch.ordering = batch.bus.ordering = _AnyOrder(self.device.history, 0, batch.waves.shape[:2], batch.progress)
         with np.errstate(all="ignore"):
             while not scheduler.run():
+                for cohort in scheduler.ready:
+                    if cohort.stuck_since >= 0:
+                        loop = _loop_from(cohort.step)
+                        self._recorder.add_waiting_loop(loop[0].instruction.address, loop[-1].instruction.address)
                 if fault := scheduler.deadlock():
                     self._let_through(scheduler, fault)
-                    skipped_waits = True
-        return skipped_waits
 
     def _let_through(self, scheduler: Scheduler, fault: KernelFault) -> None:
         """What the waves wait for may be the work of a workgroup that is not traced, or lie in a `Blank`."""
+        is_whole = len(self._chosen) == math.prod(self.dispatch.grid)
+        if is_whole and not any(map(_is_blank, self.device.memory.regions)):
+            raise fault
         for cohort in scheduler.ready:
             loop = _loop_from(cohort.step)
-            ways = [way for step in loop if step.target for way in _successors(step)]
-            exits = [way for way in ways if way not in loop]
-            if not exits or math.prod(self.dispatch.grid) == 1:
+            exits = [way for step in loop if step.target for way in successors(step) if way not in loop]
+            if not exits:
                 raise fault
-            self._recorder.add_waiting_loop(loop[0].instruction.address, loop[-1].instruction.address)
             cohort.step, cohort.stuck_since = exits[-1], -1
+        self._skipped_waits = True
 
     def _recording(self, step: Step, execute: Execute) -> Execute:
-        instruction, recorder = step.instruction, self._recorder
-        counter, note_access = (
-            instruction.row.counter,
-            self._access_noter(step) if moves_data(instruction.row) else None,
-        )
+        instruction, recorder, note = step.instruction, self._recorder, self._noter(step)
+        counter, vector_writes = instruction.row.counter, step.writes >> FIRST_VGPR << FIRST_VGPR
 
         def record(batch: Batch) -> None:
             if batch.waves.running is not self._running:
                 self._running, self._undefined = batch.waves.running, 0
                 recorder.select(self._running)
-            if note_access:
-                note_access(batch)
-            else:
-                recorder.plain(instruction)
+            note(batch)
             if step in self._skipped:
                 if counter:
                     batch.issue(instruction, counter, step.writes)
-                if step.writes & ~self._undefined:
-                    self._make_undefined(batch, step.writes)
+                if vector_writes & ~self._undefined:
+                    self._make_undefined(batch, vector_writes)
                 return
+            if step.reads & self._ever_undefined:
+                self._refuse_undefined(batch, step)
             execute(batch)
             self._undefined &= ~step.writes
             if step.steers and len(recorder) > _MOST_STEPS:
@@ -159,13 +184,25 @@ class _Tracer(Launch):
         return record
 
     def _make_undefined(self, batch: Batch, registers: int) -> None:
-        left, self._undefined = registers & ~self._undefined, self._undefined | registers
-        while left:
-            batch.waves.write(lowest_bit(left), ZERO, ONES, self._running)
-            left &= left - 1
+        for number in _numbers(registers & ~self._undefined):
+            batch.waves.write(number, ZERO, ONES, self._running)
+        self._undefined |= registers
+        self._ever_undefined |= registers
 
-    def _access_noter(self, step: Step) -> Execute:
+    def _refuse_undefined(self, batch: Batch, step: Step) -> None:
+        """A write under EXEC leaves the other lanes as they were, and they may hold the result of a skipped step."""
+        row, waves = step.instruction.row, batch.waves
+        lanes = waves.running if row.matrix or row.traits & {"lane", "swap", "unmasked"} else waves.lanes
+        if any(waves.is_doubtful(number, lanes) for number in _numbers(step.reads & self._ever_undefined)):
+            raise Finding("may read the result of a skipped instruction")
+
+    def _noter(self, step: Step) -> Execute:
+        """What tells the recorder of an instruction, before it runs."""
         instruction, row, recorder, program = step.instruction, step.instruction.row, self._recorder, self.program
+        if row.unit is Unit.SMEM and "load" in row.traits:
+            return partial(self._note_scalar_load, step)
+        if not moves_data(row):
+            return lambda _: recorder.plain(instruction)
         context = Context(program.processor, program.strict, program.usual_mode, program.kernel, 0, step.address)
         try:
             resolve = resolver(instruction, context, costs.access_bytes(row) << ("two" in row.traits))
@@ -174,8 +211,8 @@ class _Tracer(Launch):
 
         def note(batch: Batch) -> None:
             routes = resolve(batch.waves)
-            for route in routes if self._skipped else ():
-                self._vouch_for(step, route)
+            for route in routes:
+                self._inspect(step, route)
             if row.unit is Unit.LDS:
                 recorder.lds(instruction, [_access(route) for route in routes])
             elif far := [route for route in routes if route.space is Space.GLOBAL]:
@@ -185,14 +222,23 @@ class _Tracer(Launch):
 
         return note
 
-    def _vouch_for(self, step: Step, route: Route) -> None:
+    def _note_scalar_load(self, step: Step, batch: Batch) -> None:
+        self._recorder.plain(step.instruction)
+        if step not in self._unneeded:
+            base = address_part(batch.waves, by_field(step.instruction)["base"].part(0, 2))
+            group, wave, _ = first_wave(self._running)
+            region = self.device.memory.before(at_lane(base, (group, wave, 0)) & _ADDRESS_BITS)
+            self._follows_blanks |= _is_blank(region)
+
+    def _inspect(self, step: Step, route: Route) -> None:
         """Make a finding if an access may be out of bounds, or may need what a skipped store would have written."""
-        at = route.at if route.mask is None else np.broadcast_arrays(route.at, route.mask)[0]
+        at, instruction, traits = route.at, step.instruction, step.instruction.row.traits
         if route.mask is not None:
-            at = at[np.broadcast_to(route.mask, at.shape)]
+            at, mask = np.broadcast_arrays(at, route.mask)
+            at = at[mask]
         if not at.size:
             return
-        low, high, traits = int(at.min()), int(at.max()), step.instruction.row.traits
+        low, high = int(at.min()), int(at.max())
         place: Space | Region = route.space
         if route.space is Space.GLOBAL:
             place = self.device.memory.before(low)
@@ -200,12 +246,28 @@ class _Tracer(Launch):
         else:
             limit = self.device.lds_bytes if route.space is Space.LDS else self.device.scratch_bytes
             inside = low >= 0 and high + route.size <= limit
-        if not inside or (step not in self._skipped and "load" in traits and place in self._stale):
-            raise Finding("cannot be traced without its values")
-        if step in self._skipped and "to_lds" in traits:
-            self._stale.add(Space.LDS)
-        elif step in self._skipped and "store" in traits and isinstance(place, Space | ArrayRegion):
-            self._stale.add(place)
+        if step in self._skipped:
+            if not inside:
+                raise Finding("may be out of bounds")
+            if "to_lds" in traits:
+                self._stale.add(Space.LDS)
+            elif "store" in traits and not _is_blank(place):
+                self._stale.add(place)
+        elif "load" in traits and step not in self._unneeded:
+            if place in self._stale:
+                raise Finding("may read what a skipped store wrote")
+            polls = "atomic" in traits or instruction.modifier("sc0") or instruction.modifier("sc1")
+            self._follows_blanks |= _is_blank(place) and not polls
+
+
+def _numbers(registers: int) -> Iterator[int]:
+    while registers:
+        yield lowest_bit(registers)
+        registers &= registers - 1
+
+
+def _is_blank(place: Space | Region) -> bool:
+    return isinstance(place, Region) and place.data is None
 
 
 def _refusing(gap: Unsupported) -> Execute:
@@ -220,13 +282,9 @@ def _access(route: Route) -> Access:
     return Access(at, _ALL_LANES if route.mask is None else route.mask & _ALL_LANES)
 
 
-def _successors(step: Step) -> list[Step]:
-    return [way for way in (step.target, None if "jump" in step.instruction.row.traits else step.next) if way]
-
-
 def _loop_from(head: Step) -> list[Step]:
     """The steps from a loop's head to the first branch back to it."""
     steps = [head]
     while steps[-1].target is not head and steps[-1].next:
         steps.append(steps[-1].next)
-    return steps
+    return steps if steps[-1].target is head else [head]
