@@ -13,7 +13,7 @@ from rocroller.amdgpu.machine import USER_SGPRS, Argument, Kernel
 from rocroller.amdgpu.registers import EXEC, FIRST_VGPR
 from rocroller.emulator.findings import LANES, Array
 from rocroller.emulator.memory import Blank, Memory
-from rocroller.emulator.waves import FP16_OVERFLOW, MODE, Waves, lanes_to_mask, split, uniform
+from rocroller.emulator.waves import DX10_CLAMP, FP16_OVERFLOW, IEEE, MODE, Waves, lanes_to_mask, split, uniform
 from rocroller.ir.errors import describe
 
 # Flat addresses whose high dword is one of these lie in LDS or scratch.
@@ -67,20 +67,36 @@ def _encode(kernel: Kernel, position: int, slot: Argument, value: Any, pointer: 
     return encoded
 
 
+def _as_array(kernel: Kernel, position: int, value: Any) -> Array:
+    """A NumPy view, so that another library's array is updated in place too."""
+    try:
+        array: Array = np.asarray(value) if isinstance(value, np.ndarray) else np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        problem = f"cannot be viewed as a NumPy array ({error})"
+    else:
+        if array.dtype.isnative and not array.dtype.hasobject:
+            return array
+        problem = "holds Python objects" if array.dtype.hasobject else "is big-endian"
+    raise TypeError(describe(f"argument {position} of kernel {kernel.name} {problem}"))
+
+
 def pack_arguments(kernel: Kernel, dispatch: Dispatch, args: Sequence[Any], memory: Memory) -> bytes:
     """Map the arrays into memory, and give the kernarg segment.
 
     `local` pointers take no value from the caller; the first is given the dynamic LDS."""
     local = [slot for slot in kernel.arguments if slot.kind == "dynamic_shared_pointer"]
     explicit = [slot for slot in kernel.arguments if not slot.kind.startswith("hidden_") and slot not in local]
+    if not isinstance(args, list | tuple):
+        raise TypeError(describe(f"kernel {kernel.name} takes a list of arguments, not a {type(args).__name__}"))
     if len(args) != len(explicit):
         raise TypeError(describe(f"kernel {kernel.name} takes {len(explicit)} arguments, and was given {len(args)}"))
     if len(local) > 1:
         raise TypeError(describe(f"kernel {kernel.name} has several `local` pointers, and dynamic_lds sizes only one"))
-    arrays = {position: value for position, value in enumerate(args) if isinstance(value, np.ndarray | Blank)}
-    for position, array in arrays.items():
-        if isinstance(array, np.ndarray) and array.dtype.hasobject:
-            raise TypeError(describe(f"argument {position} of kernel {kernel.name} holds Python objects"))
+    arrays = {
+        position: value if isinstance(value, Blank) else _as_array(kernel, position, value)
+        for position, value in enumerate(args)
+        if isinstance(value, Blank) or hasattr(value, "__dlpack__")
+    }
     pointers = memory.add_arguments(arrays)
     hidden = _hidden_values(dispatch) | {"dynamic_shared_pointer": kernel.lds_bytes}
     contents = {slot: hidden.get(slot.kind, 0).to_bytes(slot.size, "little") for slot in kernel.arguments}
@@ -114,7 +130,8 @@ def user_sgprs(kernel: Kernel, dispatch: Dispatch, kernarg: bytes, memory: Memor
 
 
 def first_mode(kernel: Kernel) -> int:
-    return kernel.float_mode | kernel.dx10_clamp << 8 | kernel.ieee_mode << 9 | kernel.fp16_overflow * FP16_OVERFLOW
+    flags = kernel.dx10_clamp * DX10_CLAMP | kernel.ieee_mode * IEEE | kernel.fp16_overflow * FP16_OVERFLOW
+    return kernel.float_mode | flags
 
 
 def start_waves(waves: Waves, kernel: Kernel, dispatch: Dispatch, user: list[int], group_ids: Array) -> None:

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from rocroller.amdgpu.descriptor import scalar_registers, vector_registers
 from rocroller.amdgpu.machine import PRELOAD_ENTRY
 from rocroller.amdgpu.targets import TARGETS
+from rocroller.amdgpu.timing.chips import Occupancy, occupancy
 from rocroller.emulator import abi
 from rocroller.emulator.batch import Batch, Clock, Device
 from rocroller.emulator.findings import LANES, Array
@@ -18,13 +20,12 @@ from rocroller.emulator.memory import Memory
 from rocroller.emulator.ordering import MOST_WAVES, History
 from rocroller.emulator.program import Program, load
 from rocroller.emulator.scheduler import Scheduler
-from rocroller.ir.errors import describe
+from rocroller.ir.errors import ResourceError, describe
 
 Size = int | Sequence[int]
 
 _WAVES_PER_BATCH = 256  # enough to hide Python's overhead, and few enough that the live registers stay in cache
 _SCRATCH_PER_BATCH = 1 << 26
-_RESIDENT_WAVES = 304 * 32  # no chip holds more, so waiting for a later workgroup is a deadlock
 
 
 def run(
@@ -39,8 +40,8 @@ def run(
 ) -> None:
     """Run a kernel of an AMD code object (gfx90a, gfx942 or gfx950) on the CPU, and check all that it does.
 
-    `grid` counts workgroups. `args` follow the kernel's metadata, without the hidden ones: NumPy arrays, which are
-    updated in place, NumPy scalars (or bytes, for a structure), and None for a null pointer. With `preload=False`
+    `grid` counts workgroups. `args` follow the kernel's metadata, without the hidden ones: arrays on the CPU, which
+    are updated in place, NumPy scalars (or bytes, for a structure), and None for a null pointer. With `preload=False`
     the kernel starts as it would under firmware that does not preload arguments.
 
     A finding raises `KernelFault`, and then no array is changed."""
@@ -60,18 +61,30 @@ def _dimensions(name: str, size: Any, least: int) -> abi.Dimensions:
     return x, y, z
 
 
-def _check_fit(program: Program, dispatch: abi.Dispatch) -> None:
+def _check_sizes(program: Program, dispatch: abi.Dispatch) -> None:
     kernel, lanes, most_lds = program.kernel, math.prod(dispatch.workgroup), TARGETS[program.processor].shared_bytes
     if lanes > kernel.max_workgroup_size:
         cause = f"allows workgroups of {kernel.max_workgroup_size} lanes, not {lanes}"
     elif not 0 <= dispatch.dynamic_lds <= most_lds - kernel.lds_bytes:
         room = most_lds - kernel.lds_bytes
         cause = f"leaves room for {room} bytes of dynamic LDS on {program.processor}, not {dispatch.dynamic_lds}"
+    elif any(count * size >> 32 for count, size in zip(dispatch.grid, dispatch.workgroup, strict=True)):
+        cause = f"cannot be launched on the grid {dispatch.grid}: an axis must have fewer than 2**32 lanes"
     elif math.prod(dispatch.grid) * dispatch.waves_per_group >= MOST_WAVES:
         cause = f"cannot be emulated on a grid as large as {dispatch.grid}"
     else:
         return
     raise ValueError(describe(f"kernel {kernel.name} {cause}"))
+
+
+def _occupancy(program: Program, dispatch: abi.Dispatch) -> Occupancy:
+    kernel, processor, lanes = program.kernel, program.processor, math.prod(dispatch.workgroup)
+    lds_bytes = kernel.lds_bytes + dispatch.dynamic_lds
+    fit = occupancy(processor, lanes, vector_registers(kernel), scalar_registers(kernel), lds_bytes)
+    if not fit.workgroups:
+        cause = f"A workgroup of {lanes} lanes of {kernel.name} needs more {fit.limit} than {processor} has."
+        raise ResourceError.at(cause)
+    return fit
 
 
 class Launch:
@@ -82,12 +95,15 @@ class Launch:
     ) -> None:
         if not isinstance(code_object, bytes | bytearray | memoryview):
             raise TypeError(describe(f"a code object is bytes, not {type(code_object).__name__}"))
+        if not isinstance(name, str):
+            raise TypeError(describe(f"a kernel's name is a str, not {type(name).__name__}"))
+        if not isinstance(lds, int | np.integer):
+            raise TypeError(describe(f"dynamic_lds is a count of bytes, not {lds!r}"))
         self.program = program = load(bytes(code_object), name)
         kernel = program.kernel
-        self.dispatch = abi.Dispatch(
-            _dimensions("grid", grid, 0), _dimensions("workgroup", workgroup, 1), operator.index(lds)
-        )
-        _check_fit(program, self.dispatch)
+        self.dispatch = abi.Dispatch(_dimensions("grid", grid, 0), _dimensions("workgroup", workgroup, 1), int(lds))
+        _check_sizes(program, self.dispatch)
+        self.occupancy = _occupancy(program, self.dispatch)
         waves = self.dispatch.waves_per_group
         most_waves = min(_WAVES_PER_BATCH, _SCRATCH_PER_BATCH // (LANES * kernel.scratch_bytes or 1))
         self.groups_per_batch = max(most_waves // waves, 1)
@@ -98,7 +114,7 @@ class Launch:
         rules = (program.processor != "gfx90a", program.strict, program.retries_atomics, program.observes)
         history = History(waves, waves * self.groups_per_batch, *rules, clock.cite)
         image = memory.add_constant("the code object", program.code_object.image)
-        self.device = Device(memory, history, clock, kernel.lds_bytes + lds, kernel.scratch_bytes, image)
+        self.device = Device(memory, history, clock, kernel.lds_bytes + int(lds), kernel.scratch_bytes, image)
 
     def _start(self, number: int, group_ids: Array) -> Scheduler:
         batch = Batch(self.device, number, group_ids, self.dispatch.waves_per_group)
@@ -107,15 +123,17 @@ class Launch:
 
     def run(self) -> None:
         """A batch runs to its end unless it waits for another. Then it stays resident while the next ones start."""
-        grid, size = self.dispatch.grid, self.groups_per_batch
+        grid, size, processor = self.dispatch.grid, self.groups_per_batch, self.program.processor
+        capacity = self.occupancy.workgroups * TARGETS[processor].compute_units
+        crowding = f"; {processor} holds {capacity} of these workgroups at once, and the rest cannot start"
         total, started = math.prod(grid), 0
         resident: list[Scheduler] = []
         with np.errstate(all="ignore"):
             while resident or started < total:
-                if started < total and len(resident) * size * self.dispatch.waves_per_group < _RESIDENT_WAVES:
+                if started < total and sum(scheduler.live_groups for scheduler in resident) < capacity:
                     numbers = np.arange(started, min(started + size, total))
                     resident.append(self._start(started // size, np.array(np.unravel_index(numbers, grid, order="F"))))
                     started += size
-                elif all(faults := [scheduler.deadlock() for scheduler in resident]) and faults[0]:
+                elif all(faults := [each.deadlock(crowding * (started < total)) for each in resident]) and faults[0]:
                     raise faults[0]
                 resident = [scheduler for scheduler in resident if not scheduler.run()]

@@ -144,7 +144,7 @@ class Lds:
             wrong.append(present ^ bits if doubt is None or unsure is not None else present ^ bits | doubt)
         by_byte = np.stack(np.broadcast_arrays(*wrong), axis=3).view(np.uint8)[..., : access.size]
         by_cell = by_byte.reshape(*by_byte.shape[:3], -1, self.cell).any(axis=4, keepdims=True)
-        return np.moveaxis(by_cell, 3, 0)
+        return np.moveaxis(np.asarray(by_cell), 3, 0)
 
     def _refuse(self, access: Access, kind: Kind, times: Array) -> None:
         """Raise a finding if a lane of the access races with an earlier one. `times` is zero where none does."""

@@ -208,7 +208,7 @@ class Ordering:
         coherent = stamps & COHERENT != 0
         harmless = (coherent | (not history.split_l2)) if flags else self._may_be_stale(stamps)
         no_barrier = (times > self._of(self.progress.last_barrier, readers)) & (stamps & SHARED == 0)
-        self._refuse(~foreign & no_barrier & ~harmless, stamps, lanes, "wrote", "no barrier lies between them")
+        self._refuse(~foreign & no_barrier & ~harmless, stamps, lanes, "wrote", _NO_BARRIER)
         foreign = foreign & ~harmless
         if not some(foreign):
             return
@@ -248,6 +248,12 @@ class Ordering:
                     self._check_write(name, earlier, lanes, foreign & differs()[lanes], waves, flags)
                 if name == "write":
                     stamps[lanes[~differs()[lanes]]] |= SHARED
+                elif not (flags & ATOMIC and self.history.retries_atomics):
+                    no_barrier = ~foreign & (
+                        earlier >> _TIME_SHIFT > self._of(self.progress.last_barrier, waves[lanes])
+                    )
+                    if some(no_barrier):
+                        self._refuse(no_barrier & differs()[lanes], earlier, lanes, "read", _NO_BARRIER)
         perform()
         written[cells] = stamps
         winners = written[cells]
@@ -282,5 +288,6 @@ class Ordering:
             raise Race(int(lanes[first]), f"wave {wave} of workgroup number {group} {verb} it {where}, and {why}")
 
 
+_NO_BARRIER = "no barrier lies between them"
 _UNORDERED = "nothing orders the two"
 _NOT_WRITTEN_BACK = "that may still be in another L2: it needs buffer_wbl2 sc1, and a wait, before the flag is set"

@@ -11,13 +11,14 @@ from rocroller.amdgpu.hazards import missing_wait_states
 from rocroller.amdgpu.machine import Code, Instruction, Label
 from rocroller.amdgpu.printer import instruction_text
 from rocroller.amdgpu.registers import Register
+from rocroller.emulator.abi import first_mode
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.findings import Finding, Unsupported
 from rocroller.emulator.instructions import bind
 from rocroller.emulator.instructions.operands import Context, nothing
 from rocroller.emulator.instructions.transfers import observes
+from rocroller.emulator.waves import USUAL_MODE
 
-_USUAL_FLOAT_MODE = 0xF0  # round to nearest even, and keep denormals
 _STEERING = frozenset({"s_barrier", "s_setpc_b64", "s_swappc_b64"})
 
 
@@ -64,10 +65,10 @@ class Program:
         instructions = [item for item in self.kernel.code if isinstance(item, Instruction)]
         names = {instruction.row.name for instruction in instructions}
         calls = "s_swappc_b64" in names  # a function may do anything
-        sets_mode = any(name.startswith("s_setreg") for name in names)
+        sets_mode = calls or any(name.startswith("s_setreg") for name in names)
         self.retries_atomics = calls or any("cmpswap" in name for name in names)
         self.observes = calls or any(observes(instruction, self.processor) for instruction in instructions)
-        self.usual_mode = self.kernel.float_mode == _USUAL_FLOAT_MODE and not (self.kernel.fp16_overflow or sets_mode)
+        self.usual_mode = first_mode(self.kernel) == USUAL_MODE and not sets_mode
         # Our own kernels, which carry their source lines, are also held to the safe rules that LLVM does not follow.
         self.strict = any(instruction.line for instruction in instructions)
         self.steps: dict[int, Step] = {}
@@ -119,7 +120,8 @@ class Program:
         step.execute(batch)
 
     def _bind(self, step: Step, indexing: int) -> Execute:
-        context = Context(self.processor, self.strict, self.usual_mode, self.kernel, indexing, step.address)
+        ecc = ":sramecc-" not in self.code_object.target
+        context = Context(self.processor, self.strict, self.usual_mode, self.kernel, indexing, step.address, ecc)
         try:
             for operand in step.instruction.operands:
                 if isinstance(operand, Register):

@@ -81,12 +81,16 @@ class Scheduler:
                 raise CodeObjectError.at(f"{what}: the emulator does not model {gap}") from None
         return not self.ready
 
-    def deadlock(self) -> KernelFault | None:
+    @property
+    def live_groups(self) -> int:
+        return int(np.count_nonzero(~self.ended.all(axis=1)))
+
+    def deadlock(self, remark: str = "") -> KernelFault | None:
         """The fault to raise if no other batch can change memory either."""
         if any(cohort.stuck_since != self.batch.clock.changes for cohort in self.ready):
             return None
         cause = "deadlock: this loop waits for a change in memory that no wave that can run will make"
-        return self._fault(Finding(cause), self.ready[0])
+        return self._fault(Finding(cause + remark), self.ready[0])
 
     def _absorb(self, cohort: Cohort, other: Cohort) -> None:
         cohort.queues.merge(other.queues, self._mask(other))

@@ -70,6 +70,7 @@ class Atomic(NamedTuple):
 
     combine: Callable[..., Array]
     dtype: type
+    flush: Callable[[Array], Array] | None = None  # is applied to the operands, and to memory before and after
 
     @property
     def size(self) -> int:
@@ -80,6 +81,8 @@ class Atomic(NamedTuple):
         memory: Array = data.view(self.dtype)
         index = at // self.size
         operands = [operand.view(self.dtype) for operand in operands]
+        if self.flush:
+            operands, memory[index] = list(map(self.flush, operands)), self.flush(memory[index])
         found: Array = np.empty(len(at), self.dtype)
         order = np.argsort(index, kind="stable")
         starts = np.flatnonzero(np.diff(index[order], prepend=-1))
@@ -98,6 +101,8 @@ class Atomic(NamedTuple):
             memory[index[lanes]] = self.combine(old, *(operand[lanes] for operand in operands))
             more = starts + 1 < ends
             starts, ends = starts[more] + 1, ends[more]
+        if self.flush:
+            memory[index] = self.flush(memory[index])
         return found.view(UNSIGNED[self.size])
 
 

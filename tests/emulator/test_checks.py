@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from rocroller.ir.errors import KernelFault
-from tests.emulator.snippets import LOAD, STORE, run
+from tests.emulator.snippets import BUFFER, LOAD, STORE, run
 
-LGKM = "s_waitcnt lgkmcnt(0)"
+WAIT, LGKM = "s_waitcnt vmcnt(0)", "s_waitcnt lgkmcnt(0)"
 OTHER_WAVE = "v_xor_b32 v3, 256, v1"
 FILL = "s_mov_b32 m0, 0; s_nop 0; global_load_lds_dword v1, s[4:5]"
-DESCRIPTOR = "s_mov_b64 s[8:9], s[4:5]; s_mov_b32 s11, 0x27000; s_movk_i32 s10, 256"
 
 
 def check_both(body, cause, **launch):
@@ -34,6 +33,7 @@ def check_both(body, cause, **launch):
             f"s_load_dword s8, s[4:5], 0; s_load_dword s9, s[4:5], 4; s_waitcnt lgkmcnt(1);«{LGKM}»; v_mov_b32 v2, s8",
             r"reads s8 .* lgkmcnt\(0\)",
         ),
+        (f"global_load_dword v2, v1, s[4:5]; buffer_inv sc1; s_waitcnt vmcnt(1); «{WAIT}»; {STORE}", "reads v2"),
         (f"ds_bpermute_b32 v2, v1, v0; «{LGKM}»; {STORE}", "lgkmcnt"),
         (f"{FILL}; «s_waitcnt vmcnt(0)»; ds_read_b32 v2, v1", "its own load to LDS .* s_waitcnt vmcnt"),
         (f"ds_read_b32 v2, v1; «{LGKM}»; {FILL}", "its own read .* s_waitcnt lgkmcnt"),
@@ -60,6 +60,10 @@ def test_a_wait_on_one_path_does_not_cover_the_waves_on_the_other():
         (f"ds_read_b32 v2, v3; «{LGKM}»; s_barrier; ds_write_b8 v1, v0 offset:3", "write .* read"),
         (f"ds_write_b32 v1, v0; {LGKM}; «s_barrier»; ds_write_b32 v3, v0", "write .* write"),
         (f"ds_write_b32 v1, v0; {LGKM}; «s_barrier»; ds_add_u32 v3, v0", "atomic .* write"),
+        (
+            f"v_mov_b32 v5, 0; ds_write_b32 v5, v5; {LGKM}; «s_barrier»; v_mov_b32 v6, 1; ds_write_b32 v5, v6",
+            "write .* write",
+        ),
         ("v_and_b32 v4, 252, v1; «v_and_b32 v0, 63, v0»; ds_write_b32 v4, v0", "write .* write"),
         (
             "v_readfirstlane_b32 s8, v1; s_mov_b32 m0, s8; s_nop 0; global_load_lds_dword v1, s[4:5];"
@@ -113,9 +117,10 @@ def test_a_store_that_only_the_last_of_several_readers_makes_is_a_race():
         run(body, grid=3)
 
 
-def test_waves_of_a_workgroup_need_a_barrier_to_share_global_memory():
-    body = f"{OTHER_WAVE}; v_mov_b32 v2, v0; {STORE}; «s_barrier»; global_load_dword v4, v3, s[6:7]"
-    check_both(body, "no barrier", workgroup=128)
+@pytest.mark.parametrize("order", [1, -1])
+def test_waves_of_a_workgroup_need_a_barrier_to_share_global_memory(order):
+    accesses = [STORE, "s_nop 0; «s_barrier»", "global_load_dword v4, v3, s[6:7]"][::order]
+    check_both(f"{OTHER_WAVE}; v_not_b32 v2, v0; {';'.join(accesses)}", "no barrier", workgroup=128)
 
 
 def test_a_scalar_load_does_not_see_stores():
@@ -127,7 +132,6 @@ _HANDOVER = """v_mov_b32 v3, 0; v_mov_b32 v4, -1; s_cmp_eq_u32 s2, 0; s_cbranch_
     global_store_dword v1, v4, s[4:5] {data}; {release}; global_store_dword v3, v4, s[4:5] offset:256 {flag}; s_endpgm;
     poll:; global_load_dword v5, v3, s[4:5] offset:256 {poll}; s_waitcnt vmcnt(0); v_cmp_eq_u32 vcc, -1, v5;
     s_cbranch_vccz poll; {acquire}; global_load_dword v2, v1, s[4:5] {data}; s_waitcnt vmcnt(0); """
-WAIT = "s_waitcnt vmcnt(0)"
 _FENCED = {"data": "", "flag": "sc1", "poll": "sc1", "release": f"buffer_wbl2 sc1; {WAIT}", "acquire": "buffer_inv sc1"}
 _BYPASSING = _FENCED | {"data": "sc1", "release": WAIT, "acquire": ""}
 _ONE_L2 = {"data": "", "flag": "", "poll": "glc", "release": WAIT, "acquire": "buffer_wbinvl1_vol"}
@@ -166,12 +170,12 @@ def test_data_passed_between_workgroups_needs_its_cache_controls(target, protoco
         ("«v_mov_b32 v1, 0»; ds_read_b64 v[2:3], v1 offset:768", "lane 63.* outside the 1024"),
         ("«v_mov_b32 v1, 0»; scratch_store_dword v1, v0, off", "lane 4.* outside the 16 bytes"),
         (
-            f"{DESCRIPTOR}; s_movk_i32 s10, 254; «s_movk_i32 s10, 252»; buffer_load_dword v2, v1, s[8:11], 0 offen",
+            f"{BUFFER}; s_movk_i32 s10, 254; «s_movk_i32 s10, 252»; buffer_load_dword v2, v1, s[8:11], 0 offen",
             "252",
         ),
-        (f"{DESCRIPTOR}; «s_movk_i32 s10, 260»; buffer_load_dword v2, v1, s[8:11], 4 offen", "soffset"),
+        (f"{BUFFER}; «s_movk_i32 s10, 260»; buffer_load_dword v2, v1, s[8:11], 4 offen", "soffset"),
         (
-            f"{DESCRIPTOR}; s_mov_b32 s11, 0; «s_mov_b32 s11, 0x27000»; buffer_load_dword v2, v1, s[8:11], 0 offen",
+            f"{BUFFER}; s_mov_b32 s11, 0; «s_mov_b32 s11, 0x27000»; buffer_load_dword v2, v1, s[8:11], 0 offen",
             "format",
         ),
     ],
@@ -182,7 +186,7 @@ def test_an_access_out_of_bounds_is_found(body, cause):
 
 def test_a_buffer_reads_zeros_past_its_end_dword_by_dword():
     out = run(
-        f"{DESCRIPTOR}; buffer_load_dwordx2 v[4:5], v1, s[8:11], 0 offen offset:8; {WAIT};v_add_u32 v2, v4, v5; {STORE}"
+        f"{BUFFER}; buffer_load_dwordx2 v[4:5], v1, s[8:11], 0 offen offset:8; {WAIT};v_add_u32 v2, v4, v5; {STORE}"
     )
     padded = np.r_[np.arange(64), 0, 0, 0]
     assert list(out) == list(padded[2:-1] + padded[3:])
@@ -218,7 +222,7 @@ def test_an_undefined_value_that_reaches_a_result_is_found(body, cause):
         "v_cmp_lt_f32 vcc, v3, v4; s_and_b64 vcc, vcc, 0; s_nop 0; v_cndmask_b32 v2, v0, v3, vcc",
         "v_lshl_or_b32 v2, v3, 16, v0; v_add_u16 v2, 0, v2",
         f"ds_write_b16 v1, v0; ds_read_b32 v2, v1; {LGKM}; v_and_b32 v2, 0xffff, v2",
-        f"{DESCRIPTOR}; v_or_b32 v3, 0x80000000, v3; buffer_store_dword v4, v3, s[8:11], 0 offen; v_mov_b32 v2, v0",
+        f"{BUFFER}; v_or_b32 v3, 0x80000000, v3; buffer_store_dword v4, v3, s[8:11], 0 offen; v_mov_b32 v2, v0",
     ],
 )
 def test_an_undefined_value_that_cannot_matter_is_allowed(body):
@@ -250,6 +254,41 @@ def test_waiting_for_a_flag_that_nobody_sets_is_a_deadlock():
     body = f"poll:; global_load_dword v2, v1, s[6:7] sc1; {WAIT}; v_cmp_eq_u32 vcc, 0, v2; s_cbranch_vccnz poll"
     with pytest.raises(KernelFault, match="deadlock"):
         run(body, grid=300)
+
+
+def test_workgroups_that_wait_for_each_other_must_all_fit_on_the_chip():
+    def meet(count):
+        body = f"""v_mov_b32 v3, 0; v_mov_b32 v4, 1; s_mov_b64 exec, 1; global_atomic_add v3, v4, s[6:7]; poll:;
+            global_load_dword v2, v3, s[6:7] glc; {WAIT}; v_cmp_ne_u32 vcc, {4 * count}, v2; s_cbranch_vccnz poll"""
+        run(body, grid=count, workgroup=256, target="gfx90a", dynamic_lds=40000)
+
+    meet(110)
+    with pytest.raises(KernelFault, match=r"deadlock.* gfx90a holds 110 of these workgroups"):
+        meet(200)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("v_mfma_f32_32x32x2_f32 v[0:15], v0, v0, 0", "overlaps a factor"),
+        ("v_mfma_f32_16x16x4_f32 v[4:7], v0, v0, v[6:9]", "overlaps a part of its C"),
+        ("ds_read_b64 v[2:3], v1", "0x4 is not a multiple of 8"),
+        ("global_load_dword v2, v1, s[4:5] offset:2", "not a multiple of 4"),
+        (f"{BUFFER}; v_mov_b32 v3, -4; buffer_load_dword v2, v3, s[8:11], 0 offen offset:4", "wraps"),
+        (
+            f"{BUFFER}; s_mov_b32 s12, 256; buffer_store_dwordx4 v[4:7], off, s[8:11], s12 offset:256; v_mov_b32 v4, 0",
+            "wide store",
+        ),
+    ],
+)
+def test_only_our_kernels_are_held_to_the_safe_rules(body, cause):
+    run(body)
+    with pytest.raises(KernelFault, match=rf"^kernel\.py:\d+: .*{cause}"):
+        run(body, ours=True)
+
+
+def test_a_transposing_read_needs_aligned_addresses():
+    check_both("«v_add_u32 v1, v1, v1»; ds_read_b64_tr_b16 v[2:3], v1", "0x4 is not a multiple of 8", target="gfx950")
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")

@@ -10,20 +10,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rocroller import emulator
 from rocroller.amdgpu.isa import table
 from rocroller.amdgpu.isa.formats import formats_of
 from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Kernel
 from rocroller.amdgpu.registers import END_OF_REGISTERS, FIRST_VGPR, SCC
-from rocroller.emulator.findings import Unsupported
+from rocroller.emulator.findings import Finding, Unsupported
 from rocroller.emulator.instructions import bind, rounding
 from rocroller.emulator.instructions.operands import Context
 from rocroller.emulator.waves import MODE, Waves, uniform
 from tests.amdgpu.samples import some_instruction
 from tests.emulator.foreign import TARGETS
 from tests.emulator.snippets import LOAD, STORE, run
+from tests.judges.llvm import compile_opencl
 
-NOT_MODELLED = re.compile("_sr_|v_prng|v_lerp|v_msad|v_sad_hi")
+NOT_MODELLED = re.compile("_sr_")
 NEEDS_A_LAUNCH = re.compile("pc_b64|s_[gs]etreg|s_movrel")
 LANE = np.arange(64)
 NOPS = "s_nop 4"
@@ -58,6 +60,8 @@ def test_every_alu_instruction_gives_the_same_whether_or_not_its_registers_are_b
             execute = bind(instruction, context)
         except Unsupported:
             unsupported.add(row.name)
+            continue
+        except Finding:  # an MFMA's random registers overlap
             continue
         expected, found = _results(execute, full), _results(execute, narrow)
         for number in expected.keys() | found.keys():
@@ -106,6 +110,12 @@ def test_an_f32_fma_is_not_rounded_twice():
             "s_bitset0_b64 exec, 2; v_mov_b32_dpp v2, v0 row_newbcast:2; s_mov_b64 exec, -1",
             np.where(LANE < 16, -1, LANE & 48 | 2),
         ),
+        ("v_mov_b32_dpp v2, v0 row_bcast:15", np.where(LANE < 16, LANE, (LANE & 48) - 1)),
+        ("v_mov_b32_dpp v2, v0 row_bcast:31", np.minimum(LANE, 31)),
+        ("v_mov_b32 v3, 0xff01ff; v_lerp_u8 v2, v3, v0, 1", 0x7F0000 + (LANE + 256) // 2),
+        ("v_mov_b32 v3, 0x70005; v_msad_u8 v2, v3, v0, 1", np.where(LANE, abs(LANE - 5), 0) + 1),
+        ("v_mov_b32 v3, 0x70005; v_sad_hi_u8 v2, v3, v0, 1", (abs(LANE - 5) + 7 << 16) + 1),
+        ("v_or_b32 v3, 0x80000000, v0; v_prng_b32 v2, v3", 2 * LANE ^ 197),
         ("v_permlane32_swap_b32 v2, v0", np.where(LANE < 32, -1, LANE - 32)),
         ("v_permlane16_swap_b32 v0, v2", np.where(LANE & 16, -1, LANE + 16)),
         ("v_swap_b32 v0, v2", LANE),
@@ -124,3 +134,50 @@ def test_an_f32_fma_is_not_rounded_twice():
 def test_lane_moves_partial_writes_and_atomics(body, expected):
     out = run(f"v_mov_b32 v2, -1; {NOPS}; {body}; s_waitcnt 0; {NOPS}; {STORE}", target="gfx950")
     np.testing.assert_array_equal(out, expected)
+
+
+FLUSHING, NOT_IEEE = {"float_denorm_mode_32": 0}, {"ieee_mode": 0}
+SIGNALLING_NAN = "v_mov_b32 v3, 0x7f800001"
+
+
+@pytest.mark.parametrize(
+    ("body", "mode", "expected"),
+    [
+        ("v_add_f32 v2, 1.0, 2.0 mul:4", {}, 3),
+        ("v_add_f32 v2, 1.0, 2.0 mul:4", FLUSHING, 3),
+        ("v_add_f32 v2, 1.0, 2.0 mul:4", NOT_IEEE, 3),
+        ("v_add_f32 v2, 1.0, 2.0 mul:4", FLUSHING | NOT_IEEE, 12),
+        ("v_add_f32 v2, 1.0, 2.0 clamp", {}, 1),
+        (f"{SIGNALLING_NAN}; v_add_f32 v2, v3, 2.0 clamp", {}, 0),
+        (f"{SIGNALLING_NAN}; v_add_f32 v2, v3, 2.0 clamp", {"dx10_clamp": 0}, np.nan),
+        (f"{SIGNALLING_NAN}; v_max_f32 v2, 2.0, v3", {}, np.nan),
+        (f"{SIGNALLING_NAN}; v_max_f32 v2, 2.0, v3", NOT_IEEE, 2),
+        ("v_mov_b32 v3, 1; v_mul_f32 v2, 2.0, v3", {}, 2.0**-148),
+        ("v_mov_b32 v3, 1; v_mul_f32 v2, 2.0, v3", FLUSHING, 0),
+    ],
+)
+def test_the_float_mode_governs_output_modifiers_nans_and_denormals(body, mode, expected):
+    np.testing.assert_array_equal(run(f"{body}; {STORE}", **mode).view(np.float32), np.float32(expected))
+
+
+@pytest.mark.parametrize(("target", "expected"), [("gfx90a", 0), ("gfx942", 3)])
+def test_only_gfx90a_flushes_denormals_in_an_atomic_add(target, expected):
+    body = "v_mov_b32 v2, 2; global_atomic_add_f32 v1, v2, s[6:7]"
+    assert set(run(body, out=np.ones(64, np.int32), target=target)) == {expected}
+
+
+@pytest.mark.parametrize("features", ["", ":sramecc+", ":sramecc-"])
+def test_a_half_load_keeps_the_other_half_only_without_ecc(features):
+    source = """typedef short short2 __attribute__((ext_vector_type(2)));
+        kernel void pair(global const short *x, global short2 *out) {
+            int i = __builtin_amdgcn_workitem_id_x();
+            out[i] = (short2)(x[2 * i], x[3 * i]);
+        }"""
+    x, out = np.arange(192, dtype=np.int16), np.zeros((64, 2), np.int16)
+    emulator.run(compile_opencl(source, "gfx90a" + features), "pair", 1, 64, [x, out])
+    np.testing.assert_array_equal(out.T, [2 * LANE, 3 * LANE])
+
+
+def test_the_clock_moves_forward():
+    body = f"s_memtime s[8:9]; s_memrealtime s[10:11]; s_waitcnt 0; s_sub_u32 s8, s10, s8; v_mov_b32 v2, s8; {STORE}"
+    assert run(body).min() > 0

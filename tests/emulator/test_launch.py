@@ -12,9 +12,9 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 from rocroller import emulator
-from rocroller.ir.errors import CodeObjectError, Error, KernelFault
+from rocroller.ir.errors import CodeObjectError, Error, KernelFault, ResourceError
 from tests.emulator.foreign import clang_launch
-from tests.emulator.snippets import LOAD, STORE, build, run
+from tests.emulator.snippets import BUFFER, LOAD, STORE, build, run
 from tests.judges.llvm import compile_opencl
 
 _STRIDED_COPY = """kernel void copy(global const short *x, long xi, long xj, global short *out, long oi, long oj) {
@@ -92,6 +92,24 @@ def test_a_store_needs_a_writable_array(out, cause):
         emulator.run(build(f"v_mov_b32 v2, 0; {STORE}"), "k", 1, 64, [None, out])
 
 
+def test_another_librarys_array_is_updated_in_place():
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    out = np.zeros(64, np.int32)
+    run(f"v_mov_b32 v2, v0; {STORE}", out=Foreign(out))
+    assert_array_equal(out, np.arange(64))
+    with pytest.raises(TypeError, match="argument 1 of kernel k cannot be viewed"):
+        run("", out=Foreign(out.view(ml_dtypes.bfloat16)))
+
+
+def test_a_workgroup_must_fit_a_compute_unit():
+    run("", workgroup=1024, next_free_vgpr=128)
+    with pytest.raises(ResourceError, match="1024 lanes of k needs more vector registers"):
+        run("", workgroup=1024, next_free_vgpr=129)
+
+
 def test_an_empty_grid_runs_nothing():
     assert not run(f"v_mov_b32 v2, 1; {STORE}", out=np.zeros(64, np.int32), grid=(3, 0)).any()
 
@@ -112,6 +130,11 @@ def test_an_empty_grid_runs_nothing():
         ({"args": [None] * 3 + [np.float64(1)] * 3}, TypeError, "4 bytes, not float64"),
         ({"args": [[1.0]] * 6}, TypeError, "argument 0 .* an array or None, not list"),
         ({"args": [np.array([None])] * 6}, TypeError, "Python objects"),
+        ({"args": [np.zeros(9, ">f4")] * 6}, TypeError, "argument 0 .* big-endian"),
+        ({"args": np.zeros(6)}, TypeError, "a list of arguments, not a ndarray"),
+        ({"kernel": ["saxpby"]}, TypeError, "a str, not list"),
+        ({"dynamic_lds": None}, TypeError, "dynamic_lds is a count of bytes"),
+        ({"grid": 1 << 24}, ValueError, r"fewer than 2\*\*32 lanes"),
     ],
 )
 def test_bad_input_gets_a_clear_error(change, error, cause):
@@ -120,7 +143,13 @@ def test_bad_input_gets_a_clear_error(change, error, cause):
 
 
 @pytest.mark.parametrize(
-    ("body", "cause"), [(".long 0xffffffff", "0xffffffff"), ("v_lerp_u8 v2, v0, v0, v0", "v_lerp_u8.* does not model")]
+    ("body", "cause"),
+    [
+        (".long 0xffffffff", "0xffffffff"),
+        ("v_cvt_sr_fp8_f32 v2, v0, v0", "v_cvt_sr_fp8_f32.* does not model stochastic rounding"),
+        (f"{BUFFER}; s_bitset1_b32 s9, 31; buffer_load_dword v2, off, s[8:11], 0", "swizzled"),
+        (f"{BUFFER}; s_bitset1_b32 s11, 23; buffer_load_dword v2, off, s[8:11], 0", "add the lane"),
+    ],
 )
 def test_an_unknown_instruction_is_an_error(body, cause):
     with pytest.raises(CodeObjectError, match=cause):

@@ -18,7 +18,7 @@ from rocroller.emulator.waves import LANE, Waves, any_within, both, join, unifor
 
 _DISPUTED = "which processors treat differently"
 _DWORD = 0xFFFFFFFF
-_DATA_FORMAT = 0xF << 15  # in word 3 of a buffer descriptor
+_DATA_FORMAT, _ADDS_LANE = 0xF << 15, 1 << 23  # in word 3 of a buffer descriptor
 
 
 class Space(Enum):
@@ -112,10 +112,12 @@ class Descriptor(NamedTuple):
     @classmethod
     def read(cls, waves: Waves, registers: Register) -> Descriptor:
         low, high, records, flags = (address_part(waves, registers.part(word)) for word in range(4))
-        swizzled = any_within(high & SWIZZLE, waves.running)
+        base, swizzled = low | (high & 0xFFFF) << 32, any_within(high & SWIZZLE, waves.running)
+        if any_within(abs(base - SCRATCH_ADDRESS) > _DWORD if swizzled else flags & _ADDS_LANE, waves.running):
+            raise Unsupported("buffers other than scratch that are swizzled or add the lane's number")
         if not swizzled:
             refuse(flags & _DATA_FORMAT == 0, waves.lanes, "uses a buffer descriptor whose data format is zero")
-        return cls(low | (high & 0xFFFF) << 32, records, swizzled)
+        return cls(base, records, swizzled)
 
 
 def _buffer(instruction: Instruction, context: Context, size: int) -> Resolve:
@@ -135,13 +137,8 @@ def _buffer(instruction: Instruction, context: Context, size: int) -> Resolve:
             offset &= _DWORD
         if swizzled:  # scratch on gfx90a, where scalar offsets count the bytes of a whole wave
             return [Route(Space.SCRATCH, offset + (base + scalar - SCRATCH_ADDRESS) // LANES, lanes, size)]
-        at = offset + (base + scalar)
-        routes = [Route(Space.GLOBAL, at, lanes, size)]
-        if some(offset > records - scalar - size):
-            routes = _in_range(routes[0], offset, scalar, records)
-        if context.strict and size >= 4:
-            refuse(at & 3, routes[0].mask, f"its buffer address is not a multiple of 4, {_DISPUTED}")
-        return routes
+        route = Route(Space.GLOBAL, offset + (base + scalar), lanes, size)
+        return _in_range(route, offset, scalar, records) if some(offset > records - scalar - size) else [route]
 
     return resolve
 

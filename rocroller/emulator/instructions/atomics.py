@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from rocroller.emulator.findings import Array, Unsupported
-from rocroller.emulator.instructions.rounding import extremum
+from rocroller.emulator.instructions.rounding import extremum, flushed
 from rocroller.emulator.storage import Atomic
 
 Combine = Callable[..., Any]
@@ -40,7 +40,7 @@ def _add_pairs(dtype: Any, old: Array, data: Array) -> Array:
     return np.asarray(old.view(dtype) + data.view(dtype)).view(np.uint32)
 
 
-def atomic_of(name: str) -> Atomic:
+def atomic_of(name: str, processor: str) -> Atomic:
     """Names read like `ds_max_rtn_i32`, `global_atomic_smax_x2` and `buffer_atomic_pk_add_f16_rtn`."""
     _, operation, *suffixes = (word for word in name.split("_") if word not in ("atomic", "rtn"))
     if operation == "pk":
@@ -51,4 +51,5 @@ def atomic_of(name: str) -> Atomic:
     if operation not in _INTEGER:
         raise Unsupported("this instruction")
     dtype = np.dtype(f"{kind.replace('b', 'u')}{bits // 8}").type
-    return Atomic((_FLOAT if kind == "f" else _INTEGER)[operation], dtype)
+    flushes = processor == "gfx90a" and "atomic_add_f32" in name  # in L2, whatever MODE says
+    return Atomic((_FLOAT if kind == "f" else _INTEGER)[operation], dtype, flushed if flushes else None)

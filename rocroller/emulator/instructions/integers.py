@@ -111,6 +111,16 @@ def _differences(width: int, a: Array, b: Array, c: Array) -> Array:
     return sum((abs(wide(x) - y) for x, y in zip(items(a, width), items(b, width), strict=True)), wide(c))
 
 
+def _masked_differences(a: Array, reference: Array, c: Array) -> Array:
+    return sum((abs(wide(x) - y) * (y != 0) for x, y in zip(items(a, 8), items(reference, 8), strict=True)), wide(c))
+
+
+def _byte_means(a: Array, b: Array, round_up: Array) -> Array:
+    """Half of a ^ b is added to what the bytes share, with the bit that halving loses where they round up."""
+    means: Array = (a & b) + ((a ^ b) >> 1 & 0x7F7F7F7F) + ((a ^ b) & round_up & 0x01010101)
+    return means
+
+
 def _product_24(a: Array, b: Array) -> Array:
     return wide(low_bits(a, 24)) * low_bits(b, 24)
 
@@ -184,6 +194,10 @@ def _define_arithmetic(table: Operations) -> None:
     define("v_lshl_add_u64", "u64 = u64 u32 u64", lambda a, count, c: (a << (count & 7)) + c)
     for width in (8, 16, 32):
         define(f"v_sad_u{width}", "u32 = u32 u32 u32", partial(_differences, width))
+    define("v_sad_hi_u8", "u32 = u32 u32 u32", lambda a, b, c: (_differences(8, a, b, ZERO) << 16) + c)
+    define("v_msad_u8", "u32 = u32 u32 u32", _masked_differences)
+    define("v_lerp_u8", "u32 = u32 u32 u32", _byte_means)
+    define("v_prng_b32", "u32 = u32", lambda a: a << 1 ^ (a >> 31) * 197)
     define("v_cvt_pk_u16_u32", "u32 = u32 u32", partial(_saturated_pair, 0, 0xFFFF, 16))
     define("v_cvt_pk_i16_i32", "u32 = i32 i32", partial(_saturated_pair, -0x8000, 0x7FFF, 16))
     define("v_sat_pk_u8_i16", "u32 = i32", lambda a: _saturated_pair(0, 0xFF, 8, *items(a, 16)))

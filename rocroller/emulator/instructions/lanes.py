@@ -31,8 +31,8 @@ _DPP_PATTERNS = {
     0x13C: (_LANE - 1) % LANES,
     0x140: _LANE ^ 15,
     0x141: _LANE ^ 7,
-    0x142: _ROW - 1,
-    0x143: np.where(_LANE > 31, 31, _NONE),
+    0x142: np.where(_LANE > 15, _ROW - 1, _LANE),
+    0x143: np.where(_LANE > 31, 31, _LANE),
 }
 
 

@@ -12,7 +12,7 @@ from rocroller.amdgpu.isa.rows import Matrix
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import Register
 from rocroller.emulator.batch import Batch, Execute
-from rocroller.emulator.findings import LANES, Array, Unsupported
+from rocroller.emulator.findings import LANES, Array, Finding, Unsupported
 from rocroller.emulator.instructions import minifloats
 from rocroller.emulator.instructions.operands import DTYPES, Context, dwords, numbers, reader, typed_reader
 from rocroller.emulator.storage import UNSIGNED
@@ -146,11 +146,22 @@ def _factor(instruction: Instruction, context: Context, side: int) -> Callable[[
     return read_scaled
 
 
+def _check_overlaps(instruction: Instruction) -> None:
+    """The result may be written while the sources are still being read. LLVM does not always allow for that."""
+    result, a, b, addend, *_ = instruction.operands
+    if result.count > 4 and result.mask & (a.mask | b.mask):
+        raise Finding("its result overlaps a factor, which only a result of up to four registers may")
+    if isinstance(addend, Register) and addend is not result and addend.mask & result.mask:
+        raise Finding("its result overlaps a part of its C")
+
+
 def bind(instruction: Instruction, context: Context) -> Execute:
     matrix, (result, _, _, addend, *_) = instruction.row.matrix, instruction.operands
     assert matrix
     if matrix.a != "f8f6f4" and any(map(instruction.modifier, ("cbsz", "abid", "blgp"))):
         raise Unsupported("cbsz, abid and blgp on this instruction")
+    if context.strict:
+        _check_overlaps(instruction)
     read_a, read_b = (_factor(instruction, context, side) for side in (0, 1))
     type_, order = matrix.result, _result_order(matrix)
     dtype = DTYPES[type_]

@@ -35,10 +35,11 @@ _ZERO_TESTS = {VCCZ.first: VCC, EXECZ.first: EXEC}
 class Context(NamedTuple):
     processor: str
     strict: bool  # hold the code to the safe rules, where AMD's guide and its hardware disagree
-    usual_mode: bool  # the kernel always rounds to nearest even and keeps denormals
+    usual_mode: bool  # MODE is always `USUAL_MODE`
     kernel: Kernel
     indexing: int  # the mode of the s_set_gpr_idx_on that is in force, or 0
     address: int  # of the instruction, in the code object's image
+    ecc: bool = True  # the registers have error correction, so that a load cannot keep half of one
 
     def check_granted(self, used: Register) -> None:
         count = {"s": self.kernel.sgprs, "v": self.kernel.vgprs, "a": self.kernel.agprs}[used.file]

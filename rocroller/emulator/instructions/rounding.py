@@ -34,6 +34,10 @@ def is_signalling(value: Array) -> Array:
     return signalling
 
 
+def quieted(value: Array) -> Array:
+    return np.where(np.isnan(value), (bits_of(value) | _quiet_bit(value)).view(value.dtype), value)
+
+
 def extremum(greatest: bool, ignores_nan: bool, a: Array, b: Array) -> Array:
     """The larger or smaller, with -0 below +0. Only a quiet NaN can be ignored."""
     result: Array = np.maximum(a, b) if greatest else np.minimum(a, b)
@@ -41,7 +45,7 @@ def extremum(greatest: bool, ignores_nan: bool, a: Array, b: Array) -> Array:
         zero = bits_of(a) & bits_of(b) if greatest else bits_of(a) | bits_of(b)
         result = np.where(a == b, zero.view(a.dtype), result)
     if some(unordered := np.isnan(result)):
-        result = np.where(unordered, (bits_of(result) | _quiet_bit(a)).view(a.dtype), result)
+        result = quieted(result)
         if ignores_nan:
             other = np.where(np.isnan(a), b, a)
             result = np.where(unordered & ~is_signalling(a) & ~is_signalling(b), other, result)

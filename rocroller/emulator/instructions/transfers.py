@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -52,7 +53,9 @@ class _Transfer:
         self.results = numbers([instruction.operands[position] for position in row.writes])
         self.result_mask = sum(1 << number for number in self.results)
         self.rearrange = _rearrangement(row.name, self.size)
-        self.combine = atomic_of(row.name) if "atomic" in row.traits else None
+        self.combine = atomic_of(row.name, context.processor) if "atomic" in row.traits else None
+        self.must_align = context.strict or "_tr_" in row.name
+        self.kept = 0 if context.ecc or "_d16" not in row.name else 0xFFFF << 16 * (not row.name.endswith("_hi"))
         self.one_l2 = context.processor == "gfx90a"
         self.coherent = _is_coherent(instruction, context.processor)
 
@@ -60,6 +63,8 @@ class _Transfer:
         """Find the addresses, and put the instruction in flight."""
         routes, counter = self.resolve(batch.waves), self.instruction.row.counter
         assert counter
+        for route in routes if self.must_align else ():
+            _check_alignment(route)
         if counter is not Counter.FLAT:
             return routes, batch.issue(self.instruction, counter, self.result_mask)
         in_lds = [route.space is Space.LDS for route in routes]
@@ -102,6 +107,10 @@ class _Transfer:
 
     def _deliver(self, batch: Batch, words: Sequence[Word]) -> None:
         for number, (bits, doubt) in zip(self.results, words, strict=True):
+            if self.kept:
+                old, old_doubt = batch.waves.read(number, batch.waves.lanes)
+                bits = bits | old & self.kept
+                doubt = doubt if old_doubt is None else old_doubt & self.kept | (ZERO if doubt is None else doubt)
             batch.waves.write(number, bits, doubt, batch.waves.lanes)
 
     def _rearranged(self, words: list[Word]) -> list[Word]:
@@ -169,6 +178,14 @@ class _Transfer:
             waves.write(number, bits, None, waves.lanes)
 
 
+def _check_alignment(route: Route) -> None:
+    if route.space is Space.LDS:
+        unit = 16 if route.size == 12 else route.size
+        refuse(route.at & unit - 1, route.mask, f"its LDS address {{:#x}} is not a multiple of {unit}", route.at)
+    elif route.size >= 4:
+        refuse(route.at & 3, route.mask, "its address is not a multiple of 4, which processors treat differently")
+
+
 def _merged(mask: Array | None, new: Word, old: Word) -> Word:
     doubts = [ZERO if doubt is None else doubt for _, doubt in (new, old)]
     chosen = True if mask is None else mask
@@ -188,7 +205,7 @@ def _rearrangement(name: str, size: int) -> Rearrange | None:
 
     def widen(words: list[Array]) -> list[Array]:
         word = low_bits(words[0].view(np.int32), 8 * size).view(np.uint32) if signed else words[0]
-        return [word << 16 if high else word & 0xFFFF if "_d16" in name else word]  # ECC clears the other half
+        return [word << 16 if high else word & 0xFFFF if "_d16" in name else word]
 
     return widen
 
@@ -213,9 +230,10 @@ def _bind_cache_control(instruction: Instruction, context: Context) -> Execute:
     name, device_scope = instruction.row.name, instruction.modifier("sc1")
 
     def execute(batch: Batch) -> None:
-        time = batch.issue(instruction, Counter.VM)
-        if name == "buffer_wbl2" and device_scope:
-            batch.ordering.write_back(batch.waves.running, time)
+        if name == "buffer_wbl2":  # LLVM does not count on an invalidation taking a place in the queue
+            time = batch.issue(instruction, Counter.VM)
+            if device_scope:
+                batch.ordering.write_back(batch.waves.running, time)
         elif name.startswith("buffer_wbinvl1") or (name == "buffer_inv" and device_scope):
             batch.ordering.invalidate(batch.waves.running)
 
@@ -232,6 +250,14 @@ def bind(instruction: Instruction, context: Context) -> Execute:
     return transfer.load_to_lds if "to_lds" in traits else transfer.load if "load" in traits else transfer.store
 
 
+def _read_clock(instruction: Instruction, batch: Batch) -> None:
+    """The emulator's clock counts memory instructions, not cycles."""
+    (result,) = instruction.operands
+    time = uniform(batch.issue(instruction, Counter.SCALAR, result.mask), np.uint64)
+    for number, bits in enumerate(split(time), result.first):
+        batch.waves.write(number, bits, None, batch.waves.running)
+
+
 def bind_scalar_load(instruction: Instruction, context: Context) -> Execute:
     if "cache" in instruction.row.traits:
         invalidates = "_inv" in instruction.row.name
@@ -239,7 +265,7 @@ def bind_scalar_load(instruction: Instruction, context: Context) -> Execute:
     fields = by_field(instruction)
     result, base = fields["dst"], fields.get("base")
     if base is None:
-        raise Unsupported("the hardware's clocks")
+        return partial(_read_clock, instruction)
 
     def execute(batch: Batch) -> None:
         waves, size = batch.waves, 4 * result.count

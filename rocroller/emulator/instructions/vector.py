@@ -13,7 +13,7 @@ from rocroller.amdgpu.isa.rows import Encoding
 from rocroller.amdgpu.machine import PRESERVE, WHOLE_DWORD, Instruction
 from rocroller.amdgpu.registers import Register
 from rocroller.emulator.batch import Execute
-from rocroller.emulator.findings import Array, Unsupported
+from rocroller.emulator.findings import Array, Unsupported, some
 from rocroller.emulator.instructions import floats, indexing, integers, lanes, minifloats
 from rocroller.emulator.instructions.operands import (
     DTYPES,
@@ -38,8 +38,8 @@ from rocroller.emulator.instructions.operands import (
     typed_reader,
     written_numbers,
 )
-from rocroller.emulator.instructions.rounding import flushed, fma
-from rocroller.emulator.waves import FP16_OVERFLOW, MODE, Compute, Registers, lanes_to_mask, split
+from rocroller.emulator.instructions.rounding import flushed, fma, quieted
+from rocroller.emulator.waves import DX10_CLAMP, FP16_OVERFLOW, IEEE, MODE, Compute, Registers, lanes_to_mask, split
 
 _OUTPUT_FACTORS = {1: 2.0, 2: 4.0, 3: 0.5}
 _SIGN_EXTEND = 1  # of SDWA's dst_unused
@@ -92,63 +92,70 @@ def _source(instruction: Instruction, index: int, operand: Register | int, type_
 def _apply(instruction: Instruction, context: Context, operation: Operation, sources: Sequence[Read]) -> Results:
     """The operation's typed results, after the output modifiers and the float mode."""
     function, result = operation.function, operation.results[0]
-    several = len(operation.results) > 1
-    clamps, factor = instruction.modifier("clamp"), _OUTPUT_FACTORS.get(instruction.modifier("omod"))
+    several, clamps = len(operation.results) > 1, instruction.modifier("clamp")
     if "bitop3" in instruction.row.traits:
         function = partial(function, instruction.modifier("bitop3"))
-    elif (clamps or factor) and result != "mask":
-        function = _with_output_modifiers(function, DTYPES[result], several, bool(clamps), factor)
-    if not context.usual_mode and any(type_[0] == "f" for type_ in (result, *operation.sources)):
-        return partial(_under_mode, function, operation, sources, "fmas" in instruction.row.name)
+    elif clamps and result[0] in "iu":
+        function = _saturating(function, DTYPES[result], several)
+    has_floats = any(type_[0] == "f" for type_ in (result, *operation.sources))
+    if has_floats and (clamps or not context.usual_mode):
+        return partial(_under_mode, instruction, function, operation, sources)
     if several:
         return lambda registers: function(*[source(registers) for source in sources])
     return lambda registers: (function(*[source(registers) for source in sources]),)
 
 
-def _with_output_modifiers(
-    function: Callable[..., Any], dtype: np.dtype[Any], several: bool, clamps: bool, factor: float | None
-) -> Callable[..., Any]:
-    if dtype.kind != "f" and (factor or dtype.itemsize == 8):
-        raise Unsupported("this output modifier on an integer result")
+def _saturating(function: Callable[..., Any], dtype: np.dtype[Any], several: bool) -> Callable[..., Any]:
+    if dtype.itemsize == 8:
+        raise Unsupported("clamp on a 64-bit integer")
 
-    def modified(*values: Array) -> Any:
-        if dtype.kind != "f" and function in integers.WRAPPING:
+    def saturated(*values: Array) -> Any:
+        if function in integers.WRAPPING:
             values = tuple(map(integers.wide, values))
         value, *rest = function(*values) if several else (function(*values),)
-        if dtype.kind != "f":
-            value = np.clip(integers.wide(value), np.iinfo(dtype).min, np.iinfo(dtype).max)
-        else:
-            value = value.astype(dtype) * (factor or 1)
-            value = np.where(value > 0, np.minimum(value, 1), 0) if clamps else value
+        value = np.clip(integers.wide(value), np.iinfo(dtype).min, np.iinfo(dtype).max)
         return (value, *rest) if several else value
 
-    return modified
+    return saturated
+
+
+def _keeps_denormals(value: Array, mode: Array, of_results: bool) -> Array:
+    keeps: Array = mode >> (4 if value.itemsize == 4 else 6) + of_results & 1 != 0
+    return keeps
 
 
 def _under_mode(
+    instruction: Instruction,
     function: Callable[..., Any],
     operation: Operation,
     sources: Sequence[Read],
-    keeps_inputs: bool,
     registers: Registers,
 ) -> Sequence[Array]:
-    """Apply a function where MODE may flush denormals or clamp f16 overflows."""
-    mode = registers[MODE]
-    if (mode & 0xF).any():
+    """Apply a function of floats, with all that MODE and the output modifiers do to its sources and its result."""
+    mode, name = registers[MODE], instruction.row.name
+    if some(mode & 0xF):
         raise Unsupported("rounding other than to nearest even")
 
-    def flush(value: Array, bit: int) -> Array:
-        if value.dtype.kind != "f":
+    def admitted(value: Array) -> Array:
+        if value.dtype.kind != "f" or "fmas" in name or "class" in name:
             return value
-        return np.where(mode >> (4 if value.itemsize == 4 else 6) + bit & 1, value, flushed(value))
+        value = np.where(mode & IEEE, value, quieted(value))
+        return np.where(_keeps_denormals(value, mode, False), value, flushed(value))
 
-    values = [source(registers) if keeps_inputs else flush(source(registers), 0) for source in sources]
+    values = [admitted(source(registers)) for source in sources]
     value, *rest = function(*values) if len(operation.results) > 1 else (function(*values),)
-    if operation.results[0][0] == "f":
-        value = flush(value.astype(DTYPES[operation.results[0]]), 1)
+    if operation.results[0][0] != "f":
+        return value, *rest
+    value = value.astype(DTYPES[operation.results[0]])
+    keeps = _keeps_denormals(value, mode, True)
+    value = np.where(keeps, value, flushed(value))
+    if factor := _OUTPUT_FACTORS.get(instruction.modifier("omod")):
+        value = np.where(keeps | (mode & IEEE != 0), value, flushed(value * factor) + 0)
     if value.dtype == np.float16:
         finite = np.logical_and.reduce(np.broadcast_arrays(*map(np.isfinite, values), mode & FP16_OVERFLOW != 0))
         value = np.where(finite, np.clip(value, np.finfo(np.float16).min, np.finfo(np.float16).max), value)
+    if instruction.modifier("clamp"):
+        value = np.where((value > 0) | np.isnan(value) & (mode & DX10_CLAMP == 0), np.minimum(value, 1), 0)
     return value, *rest
 
 
