@@ -43,8 +43,6 @@ def compile_kernel(node: Node, target: Target, config: Config, most: tuple[int, 
     routine, kernel = select(node, target.name)
     routine.remove_unused()
     coalesce(routine)
-    if config.scheduler in (None, "priority"):
-        rotate_loops(routine)
 
     intervals = Intervals(routine.blocks, routine.entry)
     fewest_waves = -(-kernel.max_workgroup_size // (WAVE * SIMDS))
@@ -55,6 +53,8 @@ def compile_kernel(node: Node, target: Target, config: Config, most: tuple[int, 
         raise ResourceError.at(cause, node.line, "use a smaller tile, or a larger workgroup")
     waves = max(_waves(kernel, target, peak + _LEAST_SPARE), 1)
     budget = Budget(sgprs, vectors, min(_registers_each(waves, target), vectors))
+    if config.scheduler in (None, "priority") and rotate_loops(routine, budget.wanted - peak - _LEAST_SPARE):
+        intervals = Intervals(routine.blocks, routine.entry)
     _schedule_and_allocate(routine, intervals, peak, budget, config).apply(kernel)
     return finish(kernel, target.name)
 

@@ -73,7 +73,7 @@ _GFX90A = Target(
     shared_reads=(),
     read_phases=_IN_RUNS | {16: BankPhases(32, _in_fours((0, 20), (4, 16), (8, 28), (12, 24)))},
     write_phases=_IN_RUNS,
-    primitives=BASE_PRIMITIVES,
+    primitives=BASE_PRIMITIVES | {(ops.MINIMUM, dtypes.float32), (ops.MAXIMUM, dtypes.float32)},
     casts=BASE_CASTS,
     atomics=BASE_ATOMICS,
 )
@@ -90,7 +90,6 @@ _GFX950 = replace(
         8: BankPhases(64, lanes_in_runs(WAVE, 32)),
         16: BankPhases(64, _in_fours((0, 12, 20, 24), (4, 8, 16, 28))),
     },
-    primitives=BASE_PRIMITIVES | {(ops.MINIMUM, dtypes.float32), (ops.MAXIMUM, dtypes.float32)},
     casts=BASE_CASTS | {(dtypes.float32, dtypes.bfloat16)},
 )
 

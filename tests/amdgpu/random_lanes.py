@@ -1,5 +1,6 @@
 """Random lane programs whose results are exact, so that any wrong register shows."""
 
+from functools import partial, reduce
 from random import Random
 
 import numpy as np
@@ -85,7 +86,11 @@ class RandomLanes(Lanes):
 
     def real(self):
         op = self.random.choice((*ARITHMETIC, ops.NEGATIVE, ops.ABSOLUTE, ops.FMIN, ops.FMAX, ops.FLOOR))
-        self.keep(self.apply(op, *self.operands(self.random.choice(REALS), op.arity)))
+        kind = self.random.choice(REALS)
+        if kind == F32 and self.random.random() < 0.2:
+            op = self.random.choice((ops.MINIMUM, ops.MAXIMUM, ops.FMAX))
+            self.keep(reduce(partial(self.apply, op), self.operands(kind, self.random.randint(2, 9))))
+        self.keep(self.apply(op, *self.operands(kind, op.arity)))
 
     def reals_side_by_side(self):
         """What packed instructions do. The words stay small, because the bits of a NaN are not agreed on."""

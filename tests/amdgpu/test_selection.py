@@ -1,5 +1,6 @@
 """Every operation of the lane program, on the emulator, against NumPy."""
 
+import functools
 import itertools
 
 import ml_dtypes
@@ -60,6 +61,20 @@ def test_primitives_take_any_mix_of_vector_scalar_and_constant_operands(checked,
         choices = [list(kinds_of(lanes, array, seed)) for array in operands_for(op, dtype, seed)]
         lanes.output(*[lanes.apply(op, *args) for args in itertools.product(*choices)])
     checked(lanes)
+
+
+@every_target
+def test_trees_of_extremes_treat_nan_as_numpy_does(checked, target):
+    lanes, random = Lanes(target, WORKGROUP), np.random.default_rng(0)
+    data = random.normal(size=(3, WORKGROUP, 4)).astype(F32)
+    for special in (np.nan, -np.nan, np.inf, -np.inf, 3e38):
+        data[random.random(data.shape) < 0.02] = special
+    words = [lanes.extract(vector, n, F32) for vector in map(lanes.input, data.view(U32)) for n in range(4)]
+    operands = [*words[:4], *(lanes.apply(ops.ABSOLUTE, x) for x in words[4:7]), *words[7:], lanes.scalar(1, F32)]
+    for op in (ops.MINIMUM, ops.MAXIMUM, ops.FMIN, ops.FMAX):
+        lanes.output(*[functools.reduce(functools.partial(lanes.apply, op), operands[:n]) for n in range(2, 14)])
+    names = mnemonics(checked(lanes))
+    assert sum("max" in name for name in names) == 2 * sum(n // 2 for n in range(2, 14))
 
 
 @every_target

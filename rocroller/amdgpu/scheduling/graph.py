@@ -51,6 +51,8 @@ def _timing(row: Row) -> Timing:
         busy += issue - costs.ISSUE  # another wave fills the matrix unit while this one sends data, and so gets ahead
     elif pipe == VMEM:
         busy = SIMDS * costs.pipe_cycles(instruction)
+    elif row.unit is Unit.SMEM:
+        latency = costs.VECTOR_MEMORY_LATENCY  # they all go first, since a wait for one is a wait for all
     elif pipe == VALU and any(row.slots[n].takes == "s" for n in row.writes):
         latency = max(latency, _AFTER_WAIT_STATES)
     elif "trans" in row.traits or row.name.startswith("v_pk_"):
@@ -61,9 +63,10 @@ def _timing(row: Row) -> Timing:
 class Graph:
     """A step is an instruction with those glued to it. Steps are numbered in source order, which is always valid.
 
-    `successors[step]` pairs each step that must follow with the cycles that should pass in between."""
+    `successors[step]` pairs each step that must follow with the cycles that should pass in between. `loads` are the
+    steps whose results take long, and which a later block may be waiting for."""
 
-    __slots__ = ("bounds", "successors", "timings", "waits_for")
+    __slots__ = ("bounds", "loads", "successors", "timings", "waits_for")
 
     def __init__(self, ops: list[Op]) -> None:
         self.bounds = [n for n, op in enumerate(ops) if not op.glued]
@@ -76,6 +79,7 @@ class Graph:
         writer: dict[Hashable, int] = {}  # of each word and each memory
         readers: dict[Hashable, list[int]] = {}  # since that was written
         rewritten = _rewritten(ops)
+        self.loads: list[int] = []
         step = -1
         for op in ops:
             timing = _timing(op.row)
@@ -84,6 +88,8 @@ class Graph:
             else:
                 step += 1
                 timings.append(timing)
+            if op.row.counter and op.writes:
+                self.loads.append(step)
             before: dict[int, int] = {}
             is_product = timing[0] == MATRIX
             least = _AFTER_WAIT_STATES if is_product or "dpp" in op.modifiers else 0

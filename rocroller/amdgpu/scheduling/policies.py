@@ -18,9 +18,11 @@ def _deadlines(graph: Graph) -> list[int]:
     """When each step must issue, if none is to come later than it would in source order with no waiting."""
     timings, successors = graph.timings, graph.successors
     deadlines, now = [0] * len(timings), 0
+    for step in graph.loads:
+        deadlines[step] = -timings[step].latency
     for step in reversed(range(len(timings))):
         now -= timings[step][1]
-        deadline = now
+        deadline = min(now, deadlines[step])
         for later, cycles in successors[step]:
             if deadlines[later] - cycles < deadline:
                 deadline = deadlines[later] - cycles

@@ -12,8 +12,9 @@ _COVERED = 96  # cycles: the first reads of LDS, while other waves are at theirs
 _LARGEST_SHARE = 4  # of a trip's products, at most one in this many
 
 
-def _last_products(block: Block) -> list[Op]:
-    """Those that add in place, whose factors are new on each trip, and whose registers the trip then leaves alone."""
+def _last_products(block: Block, spare: int) -> list[Op]:
+    """Those that add in place, whose factors are new on each trip, and whose registers the trip then leaves alone.
+    The factors keep their registers throughout the loop, and may take `spare` of them."""
     products = [op for op in block.ops if op.row.unit is Unit.MATRIX]
     if not products or not any(op.row.unit is Unit.LDS for op in block.ops[: block.ops.index(products[0])]):
         return []
@@ -21,6 +22,7 @@ def _last_products(block: Block) -> list[Op]:
     fresh = {word for op in block.ops for word in op.writes}.difference(block.passes_on)
     read: set[Word] = set()
     written: set[Word] = set()
+    factors: set[Word] = set()
     chosen: list[Op] = []
     for op in reversed(block.ops):
         if len(chosen) == wanted:
@@ -28,7 +30,9 @@ def _last_products(block: Block) -> list[Op]:
         if op.row.unit is Unit.MATRIX:
             d, a, b, c = op.operands
             is_free = written.isdisjoint(op.reads) and read.isdisjoint(d)
-            if not (is_free and d == c and fresh.isdisjoint(d) and fresh.issuperset(words_in(a) + words_in(b))):
+            own = words_in(a) + words_in(b)
+            factors.update(*[word.group or (word,) for word in own])
+            if not (is_free and d == c and fresh.isdisjoint(d) and fresh.issuperset(own) and len(factors) <= spare):
                 break
             chosen.append(op)
         else:
@@ -37,13 +41,16 @@ def _last_products(block: Block) -> list[Op]:
     return chosen[::-1]
 
 
-def rotate_loops(routine: Routine) -> None:
-    blocks = routine.blocks
+def rotate_loops(routine: Routine, spare: int) -> bool:
+    """Whether any loop changed."""
+    blocks, changed = routine.blocks, False
     for before, block, after in zip(blocks, blocks[1:], blocks[2:], strict=False):
-        if block.target is not block or not (products := _last_products(block)):
+        if block.target is not block or not (products := _last_products(block, spare)):
             continue
         factors = dict.fromkeys(word for op in products for x in op.operands[1:3] for word in words_in(x))
         at = before.free_part()
         before.ops[at:at] = [make_op(routine.isa["v_mov_b32"], (word, 0), line=products[0].line) for word in factors]
         block.ops = products + [op for op in block.ops if op not in products]
         after.ops[:0] = [make_op(op.row, op.operands, op.modifiers, op.line) for op in products]
+        changed = True
+    return changed

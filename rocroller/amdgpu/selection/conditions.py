@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from rocroller.amdgpu.registers import EXEC
 from rocroller.amdgpu.selection.emitter import Emitter
-from rocroller.amdgpu.selection.floats import with_signs
 from rocroller.amdgpu.selection.selector import Selector, rule
 from rocroller.amdgpu.targets import TYPE_NAMES
 from rocroller.amdgpu.virtual import ONES, Value, is_scalar
@@ -74,7 +73,7 @@ def choose_scalar(s: Selector, condition: Node, if_true: Value, if_false: Value)
 def _compare(s: Selector, node: Node) -> Value:
     dtype = node.args[0].dtype
     if dtype in dtypes.FLOATS:
-        return with_signs(s, f"v_cmp_{_RELATIONS[node.op][2]}_{TYPE_NAMES[dtype]}", node.args)
+        return s.with_signs(f"v_cmp_{_RELATIONS[node.op][2]}_{TYPE_NAMES[dtype]}", node.args)
     a, b = s.operands(node)
     if is_scalar(a) and is_scalar(b):
         s.uniform_conditions.add(node)
@@ -85,6 +84,8 @@ def _compare(s: Selector, node: Node) -> Value:
 def mask_logic(s: Selector, node: Node) -> Value:
     if s.uniform_conditions.issuperset(node.args):
         s.uniform_conditions.add(node)
+    elif node.op is ops.AND and any(arg in s.uniform_conditions or arg in s.partly_uniform for arg in node.args):
+        s.partly_uniform.add(node)
     if node.op in _WITH_INVERTED_SECOND:
         for plain, inverted in (node.args, node.args[::-1]):
             if inverted.op is ops.INVERT:

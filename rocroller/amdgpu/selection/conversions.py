@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from rocroller.amdgpu.machine import PRESERVE
 from rocroller.amdgpu.selection.emitter import Emitter, in_vgpr
 from rocroller.amdgpu.selection.facts import constant_of
-from rocroller.amdgpu.selection.floats import with_signs
 from rocroller.amdgpu.selection.integers import word_op
 from rocroller.amdgpu.selection.selector import Selector, rule, unselectable
 from rocroller.amdgpu.targets import TYPE_NAMES
@@ -60,7 +59,7 @@ def _pack(s: Selector, node: Node) -> Value:
     dtype = node.args[0].dtype
     if dtype in _PAIR_CONVERSIONS and all(arg.op is ops.CAST for arg in node.args):
         if _PAIR_CONVERSIONS[dtype] in s.isa:
-            return with_signs(s, _PAIR_CONVERSIONS[dtype], [arg.args[0] for arg in node.args])
+            return s.with_signs(_PAIR_CONVERSIONS[dtype], [arg.args[0] for arg in node.args])
         low, high = (s.values[arg.args[0]] for arg in node.args)
         if in_vgpr(high):
             word = s.valu("v_cvt_f16_f32", low)
@@ -109,8 +108,8 @@ def _cast(s: Selector, node: Node) -> Value:
     if source.dtype in dtypes.NARROW_FLOATS and dtype == dtypes.float32:
         return _widened(s, source)
     if dtype == dtypes.bfloat16 and source.dtype == dtypes.float32:
-        return with_signs(s, _PAIR_CONVERSIONS[dtype], (source, source))
+        return s.with_signs(_PAIR_CONVERSIONS[dtype], (source, source))
     name = f"v_cvt_{TYPE_NAMES.get(dtype)}_{TYPE_NAMES.get(source.dtype)}"
     if name not in s.isa:
         raise unselectable(node)
-    return with_signs(s, name, node.args) if source.dtype in dtypes.FLOATS else s.valu(name, s.values[source])
+    return s.with_signs(name, node.args) if source.dtype in dtypes.FLOATS else s.valu(name, s.values[source])

@@ -215,6 +215,15 @@ class Emitter:
             return value
         return self.once(Emitter._gathered, file, value)
 
+    def can_hold(self, pair: tuple[Value, Value]) -> bool:
+        """Whether two words can be one vector operand without any copy."""
+        low, high = pair
+        if not (in_vgpr(low) and in_vgpr(high)) or low is high:
+            return False
+        if low.group:
+            return low.group is high.group and (low.index % 2, high.index) == (0, low.index + 1)
+        return not high.group and low.depth == high.depth == self.depth
+
     def _moved(self, file: str, source: Value) -> Word:
         word = Word(file, self.depth)
         self.move(word, source)

@@ -11,6 +11,7 @@ from rocroller.ir.nodes import Node, Region
 
 _VARYING = frozenset({ops.WORKITEM_ID, ops.MMA, ops.SHUFFLE, ops.SHUFFLE_XOR, ops.SHARED_LOAD, ops.GLOBAL_ATOMIC})
 _ONLY_MOVE_BITS = frozenset({ops.PARAMETER, ops.CONSTANT, ops.ARGUMENT, ops.BITCAST, ops.WHERE})
+_EXTREMES = frozenset({ops.MINIMUM, ops.MAXIMUM, ops.FMIN, ops.FMAX})
 _MOST_STEPS_BACK = 12
 
 
@@ -45,14 +46,18 @@ class Facts:
         self.workgroup = workgroup
         self.sources: dict[Node, tuple[Node, ...]] = {}  # of each carried value and each result of a branch
         self.uses: Counter[Node] = Counter()
+        self._inner: set[Node] = set()  # operands of the same operation, in the same region
         self._uniform: dict[Node, bool] = {}
         self._largest: dict[Node, int] = {}
         self._survey(body)
 
     def _survey(self, region: Region) -> None:
-        used = list(region.yields)
+        used, extremes = list(region.yields), set()
         for node in region.body:
             used += node.args
+            if node.op in _EXTREMES:
+                self._inner.update([arg for arg in node.args if arg.op is node.op and arg in extremes])
+                extremes.add(node)
             if not node.regions:
                 continue
             for inner in node.regions:
@@ -64,6 +69,10 @@ class Facts:
                 sources = list(zip(*(arm.yields for arm in node.regions), strict=True))
             self.sources.update(zip(node.results, sources, strict=True))
         self.uses.update(used)
+
+    def is_subtree(self, node: Node) -> bool:
+        """Whether a minimum or a maximum only serves another of its kind."""
+        return node in self._inner and self.uses[node] == 1
 
     def is_uniform(self, root: Node) -> bool:
         """Whether a value belongs in scalar registers: nothing that differs by lane, and no float arithmetic, reaches

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from rocroller.amdgpu.isa.constants import is_inline
+from rocroller.amdgpu.selection import extremes
 from rocroller.amdgpu.selection.division import divide, square_root32, square_root64
 from rocroller.amdgpu.selection.emitter import in_vgpr
 from rocroller.amdgpu.selection.integers import word_op
@@ -20,8 +19,6 @@ _STEMS = {
     ops.FMA: "fma",
     ops.FMIN: "min",
     ops.FMAX: "max",
-    ops.MINIMUM: "minimum3",
-    ops.MAXIMUM: "maximum3",
     ops.FLOOR: "floor",
     ops.CEIL: "ceil",
     ops.TRUNC: "trunc",
@@ -32,22 +29,8 @@ _STEMS = {
     ops.NATIVE_RSQRT: "rsq",
 }
 NAMES = {size: {op: f"v_{stem}_f{8 * size}" for op, stem in _STEMS.items()} for size in (4, 8)}
-_OF_THREE = {ops.FMIN: "v_min3_f32", ops.FMAX: "v_max3_f32", ops.MINIMUM: "v_minimum3_f32"}
-_OF_THREE[ops.MAXIMUM] = "v_maximum3_f32"
 _SIGN_BIT = {ops.NEGATIVE: (ops.XOR, 1 << 31), ops.ABSOLUTE: (ops.AND, (1 << 31) - 1)}
-OPERATIONS = (*_STEMS, *_SIGN_BIT, ops.DIVIDE, ops.SQRT)
-
-
-def with_signs(s: Selector, name: str, args: Sequence[Node], negated: int = 0) -> Value:
-    """A vector instruction that takes in its sources' negations and absolute values."""
-    sources, absolute = [], 0
-    for n, arg in enumerate(args):
-        if arg.op is ops.NEGATIVE:
-            arg, negated = arg.args[0], negated ^ 1 << n
-        if arg.op is ops.ABSOLUTE:
-            arg, absolute = arg.args[0], absolute | 1 << n
-        sources.append(s.values[arg])
-    return s.valu(name, *sources, neg=negated, abs=absolute) if negated | absolute else s.valu(name, *sources)
+OPERATIONS = (*_STEMS, *extremes.NAMES, *_SIGN_BIT, ops.DIVIDE, ops.SQRT)
 
 
 def _fma_with_literal(s: Selector, node: Node) -> Value | None:
@@ -65,14 +48,6 @@ def _fma_with_literal(s: Selector, node: Node) -> Value | None:
     return None
 
 
-def _extreme(s: Selector, node: Node) -> Value:
-    for inner, other in (node.args, node.args[::-1]):
-        if inner.op is node.op and s.is_private(inner):
-            return with_signs(s, _OF_THREE[node.op], (*inner.args, other))
-    name = NAMES[4][node.op]
-    return with_signs(s, name, (*node.args, node.args[1]) if name == _OF_THREE[node.op] else node.args)
-
-
 def floating(s: Selector, node: Node) -> Value:
     op, size = node.op, node.dtype.itemsize
     if op in _SIGN_BIT:
@@ -84,9 +59,9 @@ def floating(s: Selector, node: Node) -> Value:
         return (square_root32 if size == 4 else square_root64)(s, *s.operands(node))
     if size == 8:
         if op is ops.SUBTRACT:
-            return with_signs(s, "v_add_f64", node.args, negated=0b10)
-    elif op in _OF_THREE:
-        return _extreme(s, node)
+            return s.with_signs("v_add_f64", node.args, negated=0b10)
+    elif op in extremes.NAMES:
+        return extremes.extreme(s, node)
     elif op is ops.FMA and (result := _fma_with_literal(s, node)):
         return result
-    return with_signs(s, NAMES[size][op], node.args)
+    return s.with_signs(NAMES[size][op], node.args)

@@ -71,7 +71,7 @@ def combine_across_lanes(s: Selector, node: Node) -> Value | None:
     """A step of a reduction, with its exchange folded in."""
     name = _COMBINERS.get(node.dtype, {}).get(node.op)
     for shuffle, other in (node.args, node.args[::-1]):
-        if name is None or shuffle.op is not ops.SHUFFLE_XOR or not s.is_private(shuffle):
+        if name is None or shuffle.op is not ops.SHUFFLE_XOR or not s.is_private(shuffle) or other in s.subtrees:
             continue
         x, y, mask = s.values[shuffle.args[0]], s.values[other], shuffle.attrs["mask"]
         if 0 < mask < _ROW and in_vgpr(y):

@@ -72,27 +72,35 @@ def _descriptor(e: Emitter, address: Value, size: Value) -> Value:
     return words
 
 
-def _size_if(s: Selector, condition: Node, mask: Value) -> Value:
+def _size_if(s: Selector, condition: Node, mask: Value, size: Value) -> Value:
     """`mask` tells `once` where the condition is known."""
-    return choose_scalar(s, condition, _IN_RANGE, 0)
+    return choose_scalar(s, condition, size, 0)
 
 
 def _masked(e: Emitter, offset: Value, mask: Value) -> Value:
     return e.valu("v_cndmask_b32", _OUT_OF_RANGE, offset, mask)
 
 
+def _both(s: Selector, a: Value, b: Value) -> Value:
+    return s.salu("s_and_b64", a, b)
+
+
+def _size_and_mask(s: Selector, condition: Node, size: Value) -> tuple[Value, Value]:
+    """Whole waves drop out by a descriptor of no size, which leaves the mask to the rest of a condition."""
+    mask = s.values[condition]
+    if condition in s.uniform_conditions:
+        return s.once(_size_if, condition, mask, size), TRUE
+    if condition not in s.partly_uniform:
+        return size, mask
+    size, first = _size_and_mask(s, condition.args[0], size)
+    size, second = _size_and_mask(s, condition.args[1], size)
+    return size, second if first == TRUE else first if second == TRUE else s.once(_both, first, second)
+
+
 def _buffer_place(s: Selector, node: Node) -> _Place:
-    """Lanes drop out by an offset that is out of range, and whole waves by a descriptor of no size."""
+    """Lanes drop out by an offset that is out of range."""
     uniform, varying, active = node.args[:3]
-    scalar, vector, mask, size = s.values[uniform], s.values[varying], s.values[active], _IN_RANGE
-    if mask != TRUE:
-        splits = [(active, TRUE)]
-        if active.op is ops.AND:
-            splits += [(a, s.values[b]) for a, b in (active.args, active.args[::-1])]
-        for condition, rest in splits:
-            if condition in s.uniform_conditions:
-                size, mask = s.once(_size_if, condition, s.values[condition]), rest
-                break
+    scalar, vector, (size, mask) = s.values[uniform], s.values[varying], _size_and_mask(s, active, _IN_RANGE)
     immediate = node.attrs["immediate"]
     if type(scalar) is int:
         scalar, immediate = 0, immediate + scalar

@@ -1,14 +1,13 @@
 """Packed float32 arithmetic: one instruction for the same operation on two adjacent words.
 
-Pairs start at the words of a vector, and spread to the results of paired operations. The second of a pair so depends
-on nothing that the first does not, and both are computed in the place of the first."""
+Pairs start at the words of a vector and the halves of a word, and spread to the results of paired operations. The second
+of a pair so depends on nothing that the first does not, and both are computed in the place of the first."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from rocroller.amdgpu.costs import excludes_mfma
 from rocroller.amdgpu.isa.constants import is_inline
 from rocroller.amdgpu.virtual import Value, Word, is_scalar
 from rocroller.ir import dtypes, ops
@@ -19,16 +18,17 @@ if TYPE_CHECKING:
 
 _PACKED = {ops.ADD: "v_pk_add_f32", ops.SUBTRACT: "v_pk_add_f32", ops.MULTIPLY: "v_pk_mul_f32", ops.FMA: "v_pk_fma_f32"}
 
+# These have no packed form, but their results can feed one.
+_PAIRED = {*_PACKED, ops.CAST, ops.NATIVE_EXP2, ops.NATIVE_LOG2, ops.NATIVE_RECIPROCAL, ops.NATIVE_RSQRT}
+
 
 def _unsigned(node: Node) -> Node:
     return node.args[0] if node.op is ops.NEGATIVE else node
 
 
-def find_pairs(s: Selector, region: Region) -> dict[Node, Node]:
+def find_pairs(region: Region) -> dict[Node, Node]:
     """The second of each pair in a region, by its first."""
-    candidates = [node for node in region.body if node.op in _PACKED and node.dtype == dtypes.float32]
-    if len(candidates) < 2 or (excludes_mfma(s.isa["v_pk_add_f32"]) and _loops_on_products(s, region)):
-        return {}
+    candidates = [node for node in region.body if node.op in _PAIRED and node.dtype == dtypes.float32]
     pairs: dict[Node, Node] = {}
     firsts: dict[Node, Node] = {}  # by the second
     waiting: dict[Hashable, tuple[Node, int]] = {}
@@ -43,6 +43,9 @@ def find_pairs(s: Selector, region: Region) -> dict[Node, Node]:
                 word = arg.attrs["word"]
                 key += arg.args[0], word >> 1
                 upper = upper << 1 | word & 1
+            elif arg.op is ops.UNPACK and arg.dtype.itemsize == 2:
+                key += arg.args[0], arg.dtype
+                upper = upper << 1 | arg.attrs["item"]
             else:
                 key.append(firsts.get(arg, arg))
                 upper = upper << 1 | (arg in firsts)
@@ -53,15 +56,6 @@ def find_pairs(s: Selector, region: Region) -> dict[Node, Node]:
     return pairs
 
 
-def _loops_on_products(s: Selector, region: Region) -> bool:
-    return s.scopes[s.depth].block.loops > 0 and any(node.op is ops.MMA for node in region.body)
-
-
-def _word(s: Selector, node: Node) -> Value:
-    """Selection may not have reached the EXTRACT yet."""
-    return s.values[node.args[0]][node.attrs["word"]] if node not in s.values else s.values[node]
-
-
 def _repeated(s: Selector, value: Value, file: str) -> tuple[Value, int]:
     """An operand that holds the value, and which of its halves does."""
     if type(value) is Word and value.file == file and value.group and value.index | 1 < len(value.group):
@@ -70,12 +64,16 @@ def _repeated(s: Selector, value: Value, file: str) -> tuple[Value, int]:
 
 
 def select_pair(s: Selector, first: Node, second: Node) -> None:
+    if first.op not in _PACKED:
+        s.value(first)
+        s.value(second)
+        return
     operands: list[Value] = []
     negated, op_sel, op_sel_hi = 0b10 * (first.op is ops.SUBTRACT), 0, 7
     file = "s"  # until the constant bus is taken
     for n, (a, b) in enumerate(zip(first.args, second.args, strict=True)):
         negated ^= (a.op is ops.NEGATIVE) << n
-        low, high = _word(s, _unsigned(a)), _word(s, _unsigned(b))
+        low, high = s.value(_unsigned(a)), s.value(_unsigned(b))
         if low != high:
             operands.append(s.held("v", (low, high)))
             continue

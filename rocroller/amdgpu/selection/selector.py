@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from rocroller.amdgpu.costs import excludes_mfma
 from rocroller.amdgpu.machine import MOST_PRELOADED, Argument
 from rocroller.amdgpu.selection.emitter import Emitter
 from rocroller.amdgpu.selection.facts import Facts
 from rocroller.amdgpu.selection.pairs import find_pairs, select_pair
 from rocroller.amdgpu.virtual import Value, Word, bind
+from rocroller.ir import ops
 from rocroller.ir.errors import CompilerBug
 from rocroller.ir.nodes import Buffer, Node, Region
 from rocroller.ir.ops import Op
@@ -20,13 +22,13 @@ RULES: dict[Op, Rule] = {}
 ARGUMENT_RUN = 4  # dwords that one scalar load fetches
 
 
-def rule(*ops: Op) -> Callable[[Rule], Rule]:
+def rule(*operations: Op) -> Callable[[Rule], Rule]:
     """Enter a function that emits these operations and gives their value.
 
     A rule may look through its operands and take theirs instead. What it thereby leaves unused is removed later."""
 
     def enter(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
+        RULES.update(dict.fromkeys(operations, function))
         return function
 
     return enter
@@ -61,23 +63,50 @@ class Selector(Emitter):
         self.uses = self.facts.uses
         self.values: dict[Node, Value] = {}
         self.uniform_conditions: set[Node] = set()  # whose masks are all ones or all zeros
-        self.paired: set[Node] = set()
+        self.partly_uniform: set[Node] = set()  # conjunctions of those with others
+        self.packs = True  # whether packed float32 instructions pay in the current region
+        self.subtrees: dict[Node, list[Node]] = {}  # the operands of nodes that their only user will compute
         self.addresses: dict[Buffer, Value] = {}
 
     def select(self, region: Region) -> None:
-        values, pairs = self.values, find_pairs(self, region)
-        self.paired.update(pairs, pairs.values())
-        paired = self.paired
+        values, outer = self.values, self.packs
+        self.packs = not (excludes_mfma(self.isa["v_pk_add_f32"]) and self._loops_on_products(region))
+        pairs = find_pairs(region) if self.packs else {}
         for node in region.body:
             self.line = node.line
-            if node not in paired:
-                values[node] = RULES.get(node.op, _refuse)(self, node)
-            elif node in pairs:
+            if node in pairs:
                 select_pair(self, node, pairs[node])
+            elif node not in values:
+                values[node] = RULES.get(node.op, _refuse)(self, node)
+        self.packs = outer
+
+    def value(self, node: Node) -> Value:
+        """That of a pure node, selected ahead of its turn if need be."""
+        if node not in self.values:
+            for arg in node.args:
+                self.value(arg)
+            self.values[node] = RULES[node.op](self, node)
+        return self.values[node]
+
+    def _loops_on_products(self, region: Region) -> bool:
+        return self.scopes[self.depth].block.loops > 0 and any(node.op is ops.MMA for node in region.body)
 
     def operands(self, node: Node) -> list[Value]:
         values = self.values
         return [values[arg] for arg in node.args]
+
+    def with_signs(self, name: str, args: Sequence[Node], negated: int = 0, last: Word | None = None) -> Value:
+        """A vector instruction that takes in its sources' negations and absolute values. `last` is one more source."""
+        sources, absolute = [], 0
+        for n, arg in enumerate(args):
+            if arg.op is ops.NEGATIVE:
+                arg, negated = arg.args[0], negated ^ 1 << n
+            if arg.op is ops.ABSOLUTE:
+                arg, absolute = arg.args[0], absolute | 1 << n
+            sources.append(self.values[arg])
+        if last:
+            sources.append(last)
+        return self.valu(name, *sources, neg=negated, abs=absolute) if negated | absolute else self.valu(name, *sources)
 
     def is_private(self, node: Node) -> bool:
         """Whether a vector result was computed in this region for one use, which may then absorb it."""
