@@ -1,6 +1,6 @@
 """GPU kernels written as NumPy code, compiled to AMD machine code or NVIDIA PTX.
 
-`rocroller.public` lists the public names. They are imported on first use, so each layer can be used without the rest."""
+`rocroller.public` lists the public names. They are imported on first use, so each layer works without the rest."""
 
 import importlib as _importlib
 import typing as _typing

@@ -6,7 +6,7 @@ import enum
 import inspect
 import operator
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from math import inf
@@ -25,6 +25,7 @@ from rocroller.runtime.frameworks import NUMPY, Operand, framework_of, operand_o
 from rocroller.runtime.views import View, contiguous_strides, unsupported_dtype
 
 Grid: TypeAlias = tuple[int, ...]
+Key: TypeAlias = Any  # hashable; None where there is none
 
 NUMBER_TYPES = frozenset({bool, int, float, np.longlong, np.ulonglong, *(dtype.type for dtype in dtypes.SUPPORTED)})
 _PLAIN = (type(None), type(...), str, bytes, type, np.dtype, np.ufunc, enum.Enum)  # equal only to their like
@@ -88,7 +89,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _value_key(value: Any) -> Hashable | None:
+def _value_key(value: Any) -> Key:
     """For an immutable value, a key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if isinstance(value, _PLAIN):
         return type(value), value
@@ -99,13 +100,13 @@ def _value_key(value: Any) -> Hashable | None:
     return _values_key(tuple, value) if type(value) is tuple else None
 
 
-def _values_key(tag: Hashable, values: Iterable[Any]) -> Hashable | None:
+def _values_key(tag: Key, values: Iterable[Any]) -> Key:
     keys = [_value_key(value) for value in values]
     return None if None in keys else (tag, *keys)
 
 
-def constant_key(value: Any) -> Hashable:
-    """Equal for constants that trace alike. A lambda that is made anew at each call is one constant, where it can be."""
+def constant_key(value: Any) -> Key:
+    """Equal for constants that trace alike. A lambda made anew at each call is one constant, where it can be."""
     if type(value) is MethodType:
         return constant_key(value.__func__), _Identity(value.__self__)
     if type(value) is FunctionType and not value.__dict__ and not value.__kwdefaults__:
@@ -151,8 +152,8 @@ class Part(NamedTuple):
     """A node of the arguments' tree. A trace serves only calls whose parts are all equal to its own."""
 
     label: str
-    kind: Hashable  # a container's type and keys, an array's dtype and rank, a number's type; or that in words
-    constant: Hashable = None
+    kind: Key  # a container's type and keys, an array's dtype and rank, a number's type; or that in words
+    constant: Key = None
 
     def kind_in_words(self) -> str:
         match self.kind:
@@ -161,7 +162,7 @@ class Part(NamedTuple):
             case (dtype, rank):
                 return f"a {rank}-d {dtype} array"
             case type() as kind:
-                return f"of type {kind.__name__ if kind.__module__ == 'builtins' else f'{kind.__module__}.{kind.__name__}'}"
+                return "of type " + f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
         return str(self.kind)
 
     def portable(self) -> Part | None:

@@ -67,9 +67,8 @@ def _files_in(shard: str) -> list[os.DirEntry[str]]:
 
 def all_files() -> list[os.DirEntry[str]]:
     root = folder()
-    return (
-        [entry for shard in range(_SHARDS) for entry in _files_in(os.path.join(root, f"{shard:02x}"))] if root else []
-    )
+    shards = [os.path.join(root, f"{shard:02x}") for shard in range(_SHARDS)] if root else []
+    return [entry for shard in shards for entry in _files_in(shard)]
 
 
 def read(key: str) -> Iterator[tuple[str, Any, bytes]]:

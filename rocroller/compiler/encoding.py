@@ -116,7 +116,7 @@ def _taken_apart(value: Any) -> tuple[str, Any]:
             return "scalar", [value.dtype.name, value.tobytes().hex()]
         case Op():
             return "op", [value.name]
-    kind = type(value)
+    kind: Any = type(value)
     if kind is dict and all(type(key) is str for key in value):
         return "dict", value
     if kind in _BUILTINS:

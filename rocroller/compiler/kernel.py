@@ -179,7 +179,8 @@ class KernelOnGrid(functools.partial[Any]):
         return self.kernel._reference(args, kwargs, self.args[0])
 
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
-        return self.kernel._compile(args, kwargs, self.args[0], target)
+        compiled: Compiled = self.kernel._compile(args, kwargs, self.args[0], target)
+        return compiled
 
 
 @overload

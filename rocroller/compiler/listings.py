@@ -38,34 +38,17 @@ def _kernels(made: Lowering) -> Iterator[str]:
         except KeyError:  # it depends on the trip of a loop on the host
             workgroups = "workgroups"
         facts = [f"{workgroups} of {launch.workgroup} workitems", f"{kernel.lds_bytes:,} bytes of shared memory"]
-        if kernel.vgprs is not None:
+        if kernel.vgprs is not None and kernel.sgprs is not None:
+            from rocroller.amdgpu.timing.chips import occupancy
+
+            *_, limit = occupancy(made.target.name, launch.workgroup, kernel.vgprs, kernel.sgprs, kernel.lds_bytes)
             facts.append(f"{kernel.vgprs} vector and {kernel.sgprs} scalar registers, {kernel.spills} spilled")
-            facts.append(f"{kernel.occupancy} waves per SIMD{_what_limits(made, kernel.name)}")
+            facts.append(f"{kernel.occupancy} waves per SIMD, limited by {limit}")
         yield f"{kernel.name}: {'; '.join(facts)}."
 
 
-def _what_limits(made: Lowering, name: str) -> str:
-    """Found by asking how many waves there would be without each resource."""
-    from rocroller.amdgpu.code_object import read_code_object
-    from rocroller.amdgpu.occupancy import occupancy
-
-    info = next(kernel for kernel in made.code.kernels if kernel.name == name)
-    kernel, target = read_code_object(made.code_object).kernel(name), made.target.name
-    assert info.vgprs is not None and info.sgprs is not None
-    with_lds = occupancy(kernel, target, 1, 1)
-    kernel.lds_bytes = 0
-    waves = {
-        "LDS": with_lds,
-        "vector registers": occupancy(kernel, target, info.vgprs, 1),
-        "scalar registers": occupancy(kernel, target, 1, info.sgprs),
-    }
-    most = occupancy(kernel, target, 1, 1)
-    limits = [resource for resource, count in waves.items() if count == info.occupancy != most]
-    return f", limited by {' and '.join(limits)}" if limits else ""
-
-
 def _instructions(target: Target) -> dict[str, Any]:
-    return {each.name: each for each in (*target.matrix_instructions, *target.shared_reads)}
+    return {repr(each): each for each in (*target.matrix_instructions, *target.shared_reads)}
 
 
 def format_yaml(program: Program, target: Target) -> str:

@@ -1,8 +1,9 @@
 """Warm calls: generated Python that repeats a call on a GPU's arrays in a few microseconds.
 
 A front function reads arguments of one form, and makes a key of all but their addresses and numbers. The key finds
-functions in which everything that follows from it is already computed; see `warm_source`. Whatever they decline goes to
-the general path, which alone raises errors about arguments, and which teaches us each call that it completes."""
+functions in which everything that follows from it is already computed; see `warm_source`. Arrays like those of the last
+call need no key. Whatever is declined goes to the general path, which alone raises errors about arguments, and which
+teaches us each call that it completes."""
 
 from __future__ import annotations
 
@@ -10,13 +11,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from rocroller import frontend
 from rocroller.compiler.arguments import NUMBER_TYPES, Arguments, constant_key
 from rocroller.compiler.lowering import Lowering
 from rocroller.compiler.traces import Trace
-from rocroller.compiler.warm_source import DECLINED, Prepare, Source, Specialisation, layout_source
+from rocroller.compiler.warm_source import DECLINED, Prepare, Source, Specialisation, indented, layout_source
 from rocroller.frontend import trees
 from rocroller.ir.facts import Guard
 from rocroller.runtime import devices
@@ -32,18 +33,21 @@ class _Reader(Source):
 
     def __init__(self, framework: WarmSource, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(framework.names)
+        self.names.update(selection=devices.selection.get, is_tracing=frontend.is_tracing, constant_key=constant_key)
         self._framework = framework
         self.types: list[type] = []
         self.leaves: list[str] = []
         self.arrays: list[str] = []
-        self.kinds: dict[str, Hashable] = {"selection()": devices.selection.get()}  # the example's, by their source
+        # The example's values, by their source: what tells its arrays apart, and all else that the key holds.
+        self.kinds: dict[str, Hashable] = {}
+        self.modes = {source: eval(source, self.names) for source in ("selection()", "is_tracing()", *framework.modes)}
         self.places = self._unpack(args, "args"), self._unpack(kwargs, "kwargs")
 
     def _decline_if(self, condition: str) -> None:
         self.lines.append(f"if {condition}: return otherwise(*args, **kwargs)")
 
-    def _note(self, source: str, local: str, value: Any) -> None:
-        self.kinds[source] = eval(source, {"constant_key": constant_key, local: value})
+    def _note(self, notes: dict[str, Hashable], source: str, local: str, value: Any) -> None:
+        notes[source] = eval(source, self.names, {local: value})
 
     def _unpack(self, tree: Any, local: str) -> Any:
         branches = trees.branches_of(tree) or []
@@ -53,7 +57,8 @@ class _Reader(Source):
             self.lines.append(f"{', '.join(children)}, = {local}{'.values()' * isinstance(tree, dict)}")
         if branches and isinstance(tree, dict):
             only_text = all(type(key) is str for key in tree)
-            self._note(f"tuple({local})" if only_text else f"tuple(map(constant_key, {local}))", local, tree)
+            keys = f"tuple({local})" if only_text else f"tuple(map(constant_key, {local}))"
+            self._note(self.modes, keys, local, tree)
         return trees.like(tree, [self._read(value, name) for (_, value), name in zip(branches, children, strict=True)])
 
     def _read(self, value: Any, local: str) -> Any:
@@ -65,26 +70,35 @@ class _Reader(Source):
         if framework_of(value):
             self.arrays.append(local)
             for source in self._framework.kind:
-                self._note(source.format(x=local), local, value)
+                self._note(self.kinds, source.format(x=local), local, value)
         elif type(value) not in NUMBER_TYPES:
             if value is not None:
-                self._note(local if type(value) is str else f"constant_key({local})", local, value)
+                self._note(self.modes, local if type(value) is str else f"constant_key({local})", local, value)
             return None
         self.leaves.append(local)
         return len(self.leaves) - 1
 
     def body(self) -> list[str]:
-        key = [*(layout_source(self._framework, array) for array in self.arrays), *self.kinds]
-        unfit = [self._framework.unfit.format(x=array) for array in self.arrays if self._framework.unfit]
-        return [
-            *self.lines,
+        framework, arrays = self._framework, ", ".join(self.arrays)
+        key = [*(layout_source(framework, array) for array in self.arrays), *self.kinds, "modes"]
+        unfit = [framework.unfit.format(x=array) for array in self.arrays if framework.unfit]
+        look_up = [
             "try:",
             f"    key = {', '.join(key)},",
-            f"    runs = () if {' or '.join(dict.fromkeys(['is_tracing()', *unfit]))} else memo[key]",
+            f"    found = NOTHING if {' or '.join(unfit) or False} else memo[key]",
             "except KeyError:",
-            "    runs = prepare(key)",
+            f"    found = form.prepare(key, {arrays})",
             "except RuntimeError:",  # a tensor that has no sizes or strides
-            "    runs = ()",
+            "    found = NOTHING",
+            "_, _, runs = form.recent = found",
+        ]
+        if framework.recogniser and self.arrays:
+            is_new = f"modes != recent_modes or not recognises({arrays})"
+            look_up = ["recent_modes, recognises, runs = form.recent", f"if {is_new}:", *indented(look_up)]
+        return [
+            *self.lines,
+            f"modes = {', '.join(self.modes)},",
+            *look_up,
             "for run in runs:",
             f"    result = run({', '.join(self.leaves)})",
             "    if result is not DECLINED: return result",
@@ -92,19 +106,31 @@ class _Reader(Source):
         ]
 
 
+# A key's modes, the test for arrays that have that key, and the functions that may serve them.
+_Found: TypeAlias = tuple[Hashable, Callable[..., bool] | None, Sequence[Callable[..., Any]]]
+_NOTHING: _Found = None, None, ()
+
+
 class _Form:
-    """The specialisations for one form of arguments, and by key, those of their functions that may serve."""
+    """The specialisations for one form of arguments, and what each key has found among them."""
 
-    def __init__(self) -> None:
+    def __init__(self, framework: WarmSource) -> None:
+        self._recogniser = framework.recogniser
         self.specialisations: dict[Hashable, Prepare] = {}
-        self.memo: dict[Hashable, list[Callable[..., Any]]] = {}
+        self.memo: dict[Hashable, _Found] = {}
+        self.recent = _NOTHING
 
-    def prepare(self, key: tuple[Any, ...]) -> list[Callable[..., Any]]:
+    def prepare(self, key: tuple[Any, ...], *arrays: Any) -> _Found:
         if len(self.memo) >= _MOST_KEYS:
             self.memo.clear()
         candidates = reversed(list(self.specialisations.values()))
-        runs = self.memo[key] = [run for prepare in candidates if (run := prepare(key))]
-        return runs
+        runs = [run for prepare in candidates if (run := prepare(key))]
+        found = self.memo[key] = (key[-1], self._recogniser and self._recogniser(*arrays), runs) if runs else _NOTHING
+        return found
+
+    def start_afresh(self) -> None:
+        self.memo.clear()
+        self.recent = _NOTHING
 
 
 class WarmCalls:
@@ -118,7 +144,7 @@ class WarmCalls:
     def forget(self) -> None:
         for form in self._forms.values():
             form.specialisations.clear()
-            form.memo.clear()
+            form.start_afresh()
         self.entry, self._forms = self._general, {}
 
     def learn(
@@ -141,35 +167,27 @@ class WarmCalls:
         grid, args = (args[0], args[1:]) if arguments.grid else ((), args)
         places = [p for p in trees.leaves_of((arguments.parameters.normalised(args, kwargs), grid)) if p is not None]
         symbols = [symbol for _, symbol in sorted(zip(places, trace.symbols, strict=True), key=lambda pair: pair[0])]
-        kinds = tuple(reader.kinds.values())
+        kinds = *reader.kinds.values(), tuple(reader.modes.values())
         captured = [call.operands[buffer] for buffer, _ in trace.captures]
         identity = code, kinds, *[(type(operand.array), operand.view[1:-1]) for operand in captured]
         with self._lock:
-            form = self._form(reader)
+            form = self._form(reader, framework)
             if identity not in form.specialisations:
                 if len(form.specialisations) >= _MOST_SPECIALISATIONS:
                     form.specialisations.clear()
                 source = Specialisation(trace, code.executable, call, gpu, framework, symbols)
                 form.specialisations[identity] = source.compile(kinds, guards, unchanged)
-            form.memo.clear()
+            form.start_afresh()
 
-    def _form(self, reader: _Reader) -> _Form:
+    def _form(self, reader: _Reader, framework: WarmSource) -> _Form:
         body = reader.body()
         identity = *body, *reader.types
         if identity not in self._forms:
             if len(self._forms) >= _MOST_FORMS:
                 self.forget()
-            form = self._forms[identity] = _Form()
-            reader.names.update(
-                memo=form.memo,
-                prepare=form.prepare,
-                otherwise=self.entry,
-                general=self._general,
-                selection=devices.selection.get,
-                is_tracing=frontend.is_tracing,
-                constant_key=constant_key,
-                DECLINED=DECLINED,
-            )
+            form = self._forms[identity] = _Form(framework)
+            reader.names.update(form=form, memo=form.memo, otherwise=self.entry, general=self._general)
+            reader.names.update(DECLINED=DECLINED, NOTHING=_NOTHING)
             self.entry = reader.function("front(*args, **kwargs)", body)
             _in_use.add(self)
         return self._forms[identity]

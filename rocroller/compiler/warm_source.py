@@ -13,9 +13,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from rocroller.compiler.traces import Trace
 from rocroller.frontend import trees
 from rocroller.ir import host_functions
+from rocroller.ir.errors import CompilerBug
 from rocroller.ir.expr import Expr, Index, Polynomial, SourceWriter, Var, at_most, free_variables, partition, zero
 from rocroller.ir.facts import Guard
 from rocroller.ir.nodes import Buffer, Role
@@ -33,7 +36,7 @@ Prepare: TypeAlias = Callable[[tuple[Any, ...]], Callable[..., Any] | None]
 DECLINED = object()
 
 
-def _indented(lines: Iterable[str]) -> list[str]:
+def indented(lines: Iterable[str]) -> list[str]:
     return ["    " + line for line in lines]
 
 
@@ -58,7 +61,7 @@ class Source:
         return name
 
     def function(self, header: str, body: Iterable[str]) -> Any:
-        exec(compile("\n".join([f"def {header}:", *_indented(body)]), "<rocroller warm call>", "exec"), self.names)
+        exec(compile("\n".join([f"def {header}:", *indented(body)]), "<rocroller warm call>", "exec"), self.names)
         return self.names[header.partition("(")[0]]
 
 
@@ -70,6 +73,8 @@ class _HoistingWriter(SourceWriter):
         self._outer, self._fixed = outer, fixed
 
     def name(self, x: Any) -> str:
+        if not isinstance(x, (Expr, int, float, np.generic)):  # it may come from a file, and is about to be source
+            raise CompilerBug(f"A {type(x).__name__} stands where a number should.")
         if not isinstance(x, Expr) or x.free <= self._fixed:
             return self._outer.name(x)
         if type(x) is Polynomial:
@@ -120,15 +125,19 @@ class Specialisation(Source):
 
         parameters = [_array(symbol) if isinstance(symbol, Buffer) else symbol.key for symbol in self._symbols]
         run = [*_declining(self._each.lines, "DECLINED"), *self.lines]
-        body = [*_declining(self._once.lines, "None"), f"def run({', '.join(parameters)}):", *_indented(run)]
+        body = [*_declining(self._once.lines, "None"), f"def run({', '.join(parameters)}):", *indented(run)]
         prepare: Prepare = self.function("prepare(key)", [*body, "return run"])
         return prepare
+
+    def _spelled(self, numbers: Iterable[Any]) -> str:
+        return _tuple(map(self._each.name, numbers))
 
     # Checks
 
     def _read_key(self, kinds: tuple[Hashable, ...]) -> None:
         """The key holds each array's sizes and strides, then the kinds. A wrong rank fails to unpack."""
-        layouts = [_tuple(part) for b in self._symbols if isinstance(b, Buffer) for part in (b.shape, b.strides)]
+        buffers = [symbol for symbol in self._symbols if isinstance(symbol, Buffer)]
+        layouts = [self._spelled(part) for buffer in buffers for part in (buffer.shape, buffer.strides)]
         self._once.lines.append(f"if key[{len(layouts)}:] != {self.constant(kinds)}: return None")
         self._once.lines.append(f"{_tuple(layouts)} = key[:{len(layouts)}]")
 
@@ -140,11 +149,11 @@ class Specialisation(Source):
             self.names.update(values_of(buffer, operand.view))
             layout = _tuple([layout_source(framework, array), *framework.kind]).format(x=array)
             changes = [f"type({array}) is not {self.constant(type(operand.array))}"]
-            changes.append(f"{layout} != {self.constant(eval(layout, {array: operand.array}))}")
+            changes.append(f"{layout} != {self.constant(eval(layout, self.names, {array: operand.array}))}")
             changes += [framework.unfit.format(x=array)] if framework.unfit else []
             lines += [f"{array} = {self.constant(fetch)}()", f"if {' or '.join(changes)}: return DECLINED"]
         for buffer in self._call.operands:
-            lines.append(f"{buffer.address} = {framework.address.format(x=_array(buffer))}")
+            lines.append(f"{_address(buffer)} = {framework.address.format(x=_array(buffer))}")
 
     def _require(self, condition: Index) -> None:
         if not isinstance(condition, Expr):
@@ -161,7 +170,8 @@ class Specialisation(Source):
             if conditions.isdisjoint(zero(buffer.address % size) for size in (16, 8) if size >= buffer.dtype.itemsize):
                 self._require(zero(buffer.address % buffer.dtype.itemsize))
         for buffer in self._trace.written:
-            view = f"View(0, {_tuple(buffer.shape)}, {_tuple(buffer.strides)}, {self.constant(buffer.dtype)})"
+            layout = f"{self._spelled(buffer.shape)}, {self._spelled(buffer.strides)}"
+            view = f"View(0, {layout}, {self.constant(buffer.dtype)})"
             self._once.lines.append(f"if {view}.overlaps_itself(): return None")
 
     # Actions
@@ -173,9 +183,9 @@ class Specialisation(Source):
                 continue
             for size in buffer.shape:
                 self._require(at_most(0, size))
-            shape = _tuple(map(self._each.name, buffer.shape))
+            layout = {"shape": self._spelled(buffer.shape), "strides": self._spelled(buffer.strides)}
             dtype = self.constant(self._call.framework.own_dtype(buffer.dtype))
-            self.lines.append(f"{_array(buffer)} = {self._framework.empty.format(shape=shape, dtype=dtype)}")
+            self.lines.append(f"{_array(buffer)} = {self._framework.empty.format(**layout, dtype=dtype)}")
             self.lines.append(f"{_address(buffer)} = {self._framework.address.format(x=_array(buffer))}")
 
     def _steps(self, steps: Sequence[Step], writer: _HoistingWriter) -> list[str]:
@@ -185,8 +195,9 @@ class Specialisation(Source):
                 self._loops += 1
                 inner = _HoistingWriter(f"loop{self._loops}_", self._once, self._fixed)
                 body = self._steps(step.steps, inner)
-                lines.append(f"for {step.variable} in range(0, {writer.name(step.stop)}, {writer.name(step.step)}):")
-                lines += _indented([*inner.lines, *body] or ["pass"])
+                variable, stop, stride = map(writer.name, (step.variable, step.stop, step.step))
+                lines.append(f"for {variable} in range(0, {stop}, {stride}):")
+                lines += indented([*inner.lines, *body] or ["pass"])
             else:
                 if writer is self._each:
                     self._require(at_most(step.workgroups, self._executable.most_workgroups(step)))
@@ -201,7 +212,7 @@ class Specialisation(Source):
         return [
             f"if {workgroups} > 0:",
             "    try:",
-            *_indented(_indented(attempt)),
+            *indented(indented(attempt)),
             "    except PACKING_ERRORS:",
             "        failed = True",
             f"    if failed: {self.constant(launcher.launch)}({workgroups}, stream, {arguments})",
@@ -228,4 +239,4 @@ def _address(buffer: Buffer) -> str:
 
 def _declining(lines: Sequence[str], refusal: str) -> list[str]:
     """The general path will raise the same exception, or a clearer one, if the call deserves it."""
-    return ["try:", *_indented(lines or ["pass"]), "except Exception:", f"    return {refusal}"]
+    return ["try:", *indented(lines or ["pass"]), "except Exception:", f"    return {refusal}"]

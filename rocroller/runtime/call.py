@@ -52,12 +52,8 @@ def device_for(operands: Collection[Operand], target: str | None = None) -> Devi
     if resident := next((each for each in operands if each.view.gpu), None):
         for other in operands:
             if other.view.gpu is not resident.view.gpu and (other.view.gpu or not other.is_captured):
-                places = [
-                    f"{each.label} is on {each.home.name if each.home else 'the CPU'}" for each in (resident, other)
-                ]
-                raise DeviceError.at(
-                    f"{places[0]}, but {places[1]}.", fix="move them to one device, as `rr.asarray` does"
-                )
+                cause = f"{resident.label} is on {resident.place}, but {other.label} is on {other.place}."
+                raise DeviceError.at(cause, fix="move them to one device, as `rr.asarray` does")
     resident = resident or next((each for each in operands if each.home), None)
     home = resident and resident.home
     if resident and home and requested and requested != home and not (type(requested) is type(home) is Emulator):

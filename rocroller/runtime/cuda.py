@@ -53,6 +53,7 @@ class CudaGpu(Gpu):
         record_event="cuEventRecord",
         query_event="cuEventQuery",
         destroy_event="cuEventDestroy",
+        time_between="cuEventElapsedTime",
         stream_after_event="cuStreamWaitEvent",
         get_function="cuModuleGetFunction",
         launch="cuLaunchKernel",
@@ -68,11 +69,8 @@ class CudaGpu(Gpu):
         handle = self.ask("cuDeviceGet", ordinal)
 
         def attribute(name: str) -> int:
-            return int(
-                self.ask(
-                    "cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle
-                )
-            )
+            which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(self.ask("cuDeviceGetAttribute", which, handle))
 
         self._capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if self._capability < _OLDEST:
@@ -97,6 +95,9 @@ class CudaGpu(Gpu):
         if not int(previous) and self.ordinal == 0:  # what the CUDA runtime would choose for this thread anyway
             return None
         return lambda: self.ask("cuCtxSetCurrent", previous)
+
+    def exchange_capture_mode(self, mode: int) -> int:
+        return int(self.ask("cuThreadExchangeStreamCaptureMode", self.driver.CUstreamCaptureMode(mode)))
 
     def load_module(self, code_object: bytes) -> Any:
         option, log = self.driver.CUjit_option, bytearray(_LOG_BYTES)

@@ -93,7 +93,7 @@ def default() -> Device:
 
 
 def _find_gpu() -> Gpu | None:
-    reasons = []
+    reasons: list[str] = []
     for vendor in _VENDORS:
         try:
             return gpu(vendor, 0)

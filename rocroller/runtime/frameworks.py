@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from math import gcd
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -26,9 +28,12 @@ class WarmSource(NamedTuple):
     address: str
     unfit: str  # whether the array needs the general path's checks; may be empty
     stream: str
-    empty: str  # a new array of `{shape}` and `{dtype}`, which is what `Framework.own_dtype` gives
+    empty: str  # a new array of `{shape}`, `{strides}` and `{dtype}`, which is what `Framework.own_dtype` gives
     wrote: str  # a statement for the tuple `{x}` of arrays that kernels stored to; may be empty
     names: dict[str, Any]
+    modes: tuple[str, ...] = ()  # all that `unfit` reads besides the array
+    # Given arrays, a quick test of whether others have the same shapes, strides, kinds and fitness.
+    recogniser: Callable[..., Callable[..., bool]] | None = None
 
 
 class Framework(ABC):
@@ -81,6 +86,10 @@ class Operand(NamedTuple):
     def home(self) -> Device | None:
         """The device that it lives on, if any."""
         return self.array._device if isinstance(self.array, Array) else self.view.gpu
+
+    @property
+    def place(self) -> str:
+        return self.home.name if self.home else "the CPU"
 
 
 class _NumPy(Framework):
@@ -149,8 +158,57 @@ class _Foreign(Framework):
                 gpu.keep_alive(operand.view.owner, DEFAULT_STREAM)
 
 
-class _Torch(Framework):
+def _in_items(array: Any) -> tuple[int, ...] | None:
+    """The strides, if they are whole numbers of elements."""
+    size = array.itemsize
+    return None if gcd(size, *array.strides) < size else tuple([stride // size for stride in array.strides])
+
+
+class _CuPy(Framework):
     rank = 3
+
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def view(self, array: Any, label: str) -> View:
+        if array.dtype not in dtypes.SUPPORTED:
+            raise unsupported_dtype(label, array.dtype)
+        address, strides = array.data.ptr, _in_items(array)
+        if address % array.itemsize or strides is None:
+            raise misaligned(label, array.itemsize)
+        gpu = _gpu_of_framework(self._cupy.cuda.runtime.is_hip, array.device.id)
+        return View(address, array.shape, strides, array.dtype, gpu, True, array)
+
+    def adopt(self, array: Array) -> Any:
+        return self._cupy.from_dlpack(array)
+
+    def empty(self, shape: tuple[int, ...], dtype: dtypes.DType, gpu: Gpu) -> tuple[Any, int]:
+        with self._cupy.cuda.Device(gpu.ordinal):
+            array = self._cupy.empty(shape, dtype)
+        return array, array.data.ptr
+
+    def finish(self, array: Any) -> Any:
+        return array
+
+    def stream(self, gpu: Gpu) -> int:
+        return int(self._cupy.cuda.get_current_stream(gpu.ordinal).ptr)
+
+    def warm_source(self, gpu: Gpu) -> WarmSource:
+        return WarmSource(
+            shape="{x}.shape",
+            strides="element_strides({x})",
+            kind=("{x}.dtype", "{x}.data.device_id"),
+            address="{x}.data.ptr",
+            unfit="",
+            stream="cupy_stream(array_gpu)",
+            empty="new_array({shape}, {dtype}, array_gpu)[0]",
+            wrote="",
+            names={"new_array": self.empty, "array_gpu": gpu, "cupy_stream": self.stream, "element_strides": _in_items},
+        )
+
+
+class _Torch(Framework):
+    rank = 4
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
@@ -174,7 +232,7 @@ class _Torch(Framework):
         dtype = self._dtypes[array.dtype]
         if address % dtype.itemsize:
             raise misaligned(label, dtype.itemsize)
-        gpu = devices.gpu("hip" if torch.version.hip else "cuda", array.get_device()) if array.is_cuda else None
+        gpu = _gpu_of_framework(torch.version.hip, array.get_device()) if array.is_cuda else None
         return View(address, tuple(array.shape), array.stride(), dtype, gpu, True, array)
 
     def admit(self, array: Any, label: str) -> None:
@@ -212,10 +270,20 @@ class _Torch(Framework):
             "raw_stream": getattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: self.stream(gpu)),
             "grad_enabled": torch.is_grad_enabled,
             "forward_ad": torch.autograd.forward_ad,
-            "increment_version": torch.autograd.graph.increment_version,
+            "increment_version": torch._C._increment_version,
             "new_tensor": torch.empty,
             "tensor_device": torch.device("cuda", gpu.ordinal),
         }
+        # What torch.compile's own code checks and allocates with. They are private, so we can do without them.
+        guards: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        empty = "new_tensor({shape}, dtype={dtype}, device=tensor_device)"
+        if gpu.is_alone and hasattr(guards, "_empty_strided_cuda"):
+            empty, names["new_tensor"] = "new_tensor({shape}, {strides}, {dtype})", guards._empty_strided_cuda
+
+        def recogniser(*tensors: Any) -> Any:
+            sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+            return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
         return WarmSource(
             shape="{x}.shape",
             strides="{x}.stride()",
@@ -223,10 +291,18 @@ class _Torch(Framework):
             address="{x}.data_ptr()",
             unfit="{x}.requires_grad and grad_enabled() or {x}.is_neg() or forward_ad._current_level >= 0",
             stream=f"raw_stream({gpu.ordinal})",
-            empty="new_tensor({shape}, dtype={dtype}, device=tensor_device)",
+            empty=empty,
             wrote="increment_version({x})",
             names=names,
+            modes=("grad_enabled()", "forward_ad._current_level"),
+            recogniser=recogniser if hasattr(guards, "TensorGuards") else None,
         )
+
+
+def _gpu_of_framework(is_hip: object, ordinal: int) -> Gpu:
+    gpu = devices.gpu("hip" if is_hip else "cuda", ordinal)
+    gpu.expect_foreign_streams()
+    return gpu
 
 
 NUMPY = _NumPy()
@@ -241,6 +317,8 @@ def framework_of(value: Any) -> Framework | None:
             _by_type[kind] = NUMPY
         elif "torch" in sys.modules and isinstance(value, tensor := sys.modules["torch"].Tensor):
             _by_type[kind] = _by_type.setdefault(tensor, _Torch())
+        elif "cupy" in sys.modules and isinstance(value, base := sys.modules["cupy"].ndarray):
+            _by_type[kind] = _by_type.setdefault(base, _CuPy())
         elif hasattr(kind, "__dlpack__"):
             _by_type[kind] = _Foreign(kind)
     return _by_type.get(kind)
@@ -248,7 +326,7 @@ def framework_of(value: Any) -> Framework | None:
 
 def operand_of(value: Any, label: str, is_captured: bool = False) -> Operand | None:
     framework = framework_of(value)
-    return framework and Operand(label, value, framework, framework.view(value, label), is_captured)
+    return Operand(label, value, framework, framework.view(value, label), is_captured) if framework else None
 
 
 def asarray(x: Any, dtype: Any = None) -> Array:

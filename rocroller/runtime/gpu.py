@@ -26,7 +26,8 @@ DEFAULT_STREAM = 0
 # The two drivers agree on these numbers.
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _PORTABLE_AND_MAPPED = 1 | 2
-_EVENT_WITHOUT_TIMING = 2
+_TIMED_EVENT, _EVENT_WITHOUT_TIMING = 0, 2
+_RELAXED_CAPTURE = 2
 
 
 class Calls(NamedTuple):
@@ -45,6 +46,7 @@ class Calls(NamedTuple):
     record_event: str
     query_event: str
     destroy_event: str
+    time_between: str
     stream_after_event: str
     get_function: str
     launch: str
@@ -105,6 +107,10 @@ class Gpu(ABC):
         """Make this the thread's GPU, and give what undoes that, if anything must."""
 
     @abstractmethod
+    def exchange_capture_mode(self, mode: int) -> int:
+        """Set what this thread may do while a graph is being captured, and give the old setting."""
+
+    @abstractmethod
     def load_module(self, code_object: bytes) -> Any: ...
 
     @abstractmethod
@@ -114,6 +120,10 @@ class Gpu(ABC):
     @abstractmethod
     def parameters(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, Any, object]:
         """A launch's last two arguments, for kernel arguments at `address`; and what must be kept alive for them."""
+
+    def expect_foreign_streams(self) -> None:
+        """Raise unless a framework's streams and addresses mean the same to our driver."""
+        return
 
     # Calling the driver
 
@@ -177,10 +187,22 @@ class Gpu(ABC):
     def wait_for(self, stream: int) -> None:
         self.call(self.calls.wait_for_stream, stream)
 
-    def _mark(self, stream: int) -> Any:
-        event = self.call(self.calls.create_event, _EVENT_WITHOUT_TIMING)
+    def _mark(self, stream: int, flags: int = _EVENT_WITHOUT_TIMING) -> Any:
+        event = self.call(self.calls.create_event, flags)
         self.call(self.calls.record_event, event, stream)
         return event
+
+    def seconds_of(self, enqueue: Callable[[], object], stream: int = DEFAULT_STREAM) -> float:
+        """The GPU's time for what a function puts on a stream."""
+        events = [self._mark(stream, _TIMED_EVENT)]
+        try:
+            enqueue()
+            events.append(self._mark(stream, _TIMED_EVENT))
+            self.wait_for(stream)
+            return float(self.call(self.calls.time_between, *events)) / 1000
+        finally:
+            for event in events:
+                self.call(self.calls.destroy_event, event)
 
     def order(self, first: int, then: int) -> None:
         """Make later work on one stream wait for what another holds now. The host does not wait."""
@@ -225,9 +247,14 @@ class Gpu(ABC):
         self.refuse_after_fork()
         key = executable.code_object, executable.name, executable.checks, executable.prints
         if key not in self._loaded:
-            with self._lock:
-                if key not in self._loaded:
-                    self._loaded[key] = self._load(executable)
+            with self._lock, self.current():
+                # A first call may come while a graph is captured. What loading does is no part of that graph.
+                mode = self.exchange_capture_mode(_RELAXED_CAPTURE)
+                try:
+                    if key not in self._loaded:
+                        self._loaded[key] = self._load(executable)
+                finally:
+                    self.exchange_capture_mode(mode)
         return self._loaded[key]
 
     def _load(self, executable: Executable) -> Loaded:
@@ -235,11 +262,10 @@ class Gpu(ABC):
 
         launchers = {}
         if executable.launches:
-            with self.current():
-                module = self.load_module(executable.code_object)
-                for launch in executable.launches:
-                    function = self.ask(self.calls.get_function, module, launch.kernel.encode())
-                    launchers[launch.kernel] = Launcher(self, function, launch, self.prepare_function(function, launch))
+            module = self.load_module(executable.code_object)
+            for launch in executable.launches:
+                function = self.ask(self.calls.get_function, module, launch.kernel.encode())
+                launchers[launch.kernel] = Launcher(self, function, launch, self.prepare_function(function, launch))
         status = self._claim_status(executable.name, executable.checks) if executable.checks else 0
         log = self._open_log(executable.prints, executable.log_length) if executable.log_length else 0
         return Loaded(launchers, status, log)

@@ -4,15 +4,46 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from rocroller.ir.errors import DeviceError
 from rocroller.ir.plan import Launch
 from rocroller.runtime.devices import AMD_ARCHITECTURES
 from rocroller.runtime.gpu import Calls, Gpu, absent
 
+_KERNEL_DRIVER = "/dev/kfd"  # exists where there is an AMD GPU
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # the markers in a launch's `extra`
+
+
+def _loaded_runtimes() -> set[str]:
+    with open("/proc/self/maps", errors="surrogateescape") as mappings:
+        return {line.split(maxsplit=5)[5].rstrip("\n") for line in mappings if "/libamdhip64" in line}
+
+
+def _the_only_runtime() -> str:
+    """Its path. A stream or an address of one copy of the runtime means nothing to another."""
+    first, *others = sorted(_loaded_runtimes())
+    if others:
+        cause = f"This process has loaded two copies of HIP: {first} and {others[0]}."
+        raise DeviceError.at(cause, fix="import torch, or whatever brings its own, before any kernel runs")
+    return first
+
+
+@contextmanager
+def _preferring_the_loaded_runtime() -> Iterator[None]:
+    """torch's wheels bring their own, and hip-python loads that of ROCM_PATH at its first call."""
+    named = os.environ.get("ROCM_PATH")
+    for path in _loaded_runtimes():
+        os.environ["ROCM_PATH"] = os.path.dirname(os.path.dirname(path))
+    try:
+        yield
+    finally:
+        os.environ.pop("ROCM_PATH", None)
+        os.environ.update({} if named is None else {"ROCM_PATH": named})
 
 
 def open_gpu(ordinal: int) -> Gpu:
@@ -20,11 +51,13 @@ def open_gpu(ordinal: int) -> Gpu:
     try:
         driver = importlib.import_module("hip").hip
     except (ImportError, AttributeError):
-        raise absent(name, "the package hip-python is not installed") from None
+        raise absent(name, "the package hip-python is not installed", os.path.exists(_KERNEL_DRIVER)) from None
     try:
-        status, count = driver.hipGetDeviceCount()
-    except RuntimeError:
-        raise absent(name, "ROCm's libamdhip64 was not found; ROCM_PATH may name its installation") from None
+        with _preferring_the_loaded_runtime():
+            status, count = driver.hipGetDeviceCount()
+    except RuntimeError as error:
+        reason = f"ROCm's libamdhip64 does not load ({str(error).strip()}); ROCM_PATH may name its installation"
+        raise absent(name, reason, worth_telling=os.path.exists(_KERNEL_DRIVER)) from None
     if status:
         raise absent(name, f"hipGetDeviceCount answers {status.name}", status != driver.hipError_t.hipErrorNoDevice)
     if ordinal >= count:
@@ -35,6 +68,7 @@ def open_gpu(ordinal: int) -> Gpu:
 class HipGpu(Gpu):
     vendor = "hip"
     dlpack_default_stream = 0
+    _is_shared = False
     calls = Calls(
         allocate="hipMalloc",
         free="hipFree",
@@ -49,6 +83,7 @@ class HipGpu(Gpu):
         record_event="hipEventRecord",
         query_event="hipEventQuery",
         destroy_event="hipEventDestroy",
+        time_between="hipEventElapsedTime",
         stream_after_event="hipStreamWaitEvent",
         get_function="hipModuleGetFunction",
         launch="hipModuleLaunchKernel",
@@ -65,9 +100,13 @@ class HipGpu(Gpu):
             raise absent(self.name, f"it is a {self.architecture}, and kernels need one of {supported}", True)
         self.compute_units, self.shared_bytes = properties.multiProcessorCount, properties.sharedMemPerBlock
         self.is_alone = is_alone
+        self._library = ctypes.CDLL(_the_only_runtime())
 
     def runs(self, target: str) -> bool:
         return target == self.architecture
+
+    def expect_foreign_streams(self) -> None:
+        self._is_shared = self._is_shared or bool(_the_only_runtime())
 
     def is_current(self) -> bool:
         return bool(self.driver.hipGetDevice() == (0, self.ordinal))
@@ -77,6 +116,13 @@ class HipGpu(Gpu):
             return None
         self.ask("hipSetDevice", self.ordinal)
         return lambda: self.ask("hipSetDevice", previous)
+
+    def exchange_capture_mode(self, mode: int) -> int:
+        """hip-python's own binding takes no mode to set."""
+        exchanged = ctypes.c_int(mode)
+        status = self._library.hipThreadExchangeStreamCaptureMode(ctypes.byref(exchanged))
+        self.check("hipThreadExchangeStreamCaptureMode", self.driver.hipError_t(status))
+        return exchanged.value
 
     def load_module(self, code_object: bytes) -> Any:
         return self.ask("hipModuleLoadData", code_object)  # HIP may go on reading the bytes, which `load` keeps

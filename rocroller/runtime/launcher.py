@@ -48,7 +48,7 @@ class Launcher:
 
     def source(self, name_of: Callable[[Any], str], workgroups: str, arguments: str) -> list[str]:
         """Statements that try the launch on `stream`, and set `failed`. They may raise one of PACKING_ERRORS."""
-        shape = f"{workgroups}, 1, 1, {self.workgroup}, 1, 1, {self.shared_bytes}"
+        shape = f"{workgroups}, 1, 1, {self.workgroup:d}, 1, 1, {self.shared_bytes:d}"
         launch = f"{name_of(self.driver_launch)}({name_of(self.function)}, {shape}, stream, pointers, extra)[0]"
         return [
             f"memory, pointers, extra = {name_of(self.parameters)}.parts",

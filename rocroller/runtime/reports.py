@@ -34,7 +34,7 @@ class StatusPage:
     BYTES = 1 << 16
 
     def __init__(self, host_address: int, device_address: int) -> None:
-        self._flags = np.frombuffer((ctypes.c_char * self.BYTES).from_address(host_address), np.int32)
+        self._flags = np.ctypeslib.as_array((ctypes.c_int32 * (self.BYTES // 4)).from_address(host_address))
         self._flags[:] = 0
         self._device_address = device_address
         self._claims: list[tuple[str, Sequence[Check], dtypes.Array]] = []

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import re
-import struct
 from ctypes import c_int, c_uint64
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -70,7 +69,7 @@ class NvidiaBoard(Board):
         "cuModuleLoadDataEx": ("load", "ppupp"),
         "cuModuleGetFunction": ("get_function", "ppp"),
         "cuFuncSetAttribute": ("set_function_attribute", "pii"),
-        "cuLaunchKernelEx": ("launch", "pppp"),
+        "cuLaunchKernel": ("launch", "puuuuuuuppp"),
     }
     capability = 9, 0
     shared_bytes = 227 << 10
@@ -135,11 +134,11 @@ class NvidiaBoard(Board):
         require(attribute == _MOST_DYNAMIC_SHARED and value <= self.shared_bytes)
         self.behind(function).most_shared = value
 
-    def launch(self, config, handle, pointers, extra):
-        *shape, shared, stream, _, attributes = struct.unpack("7IPPI", ctypes.string_at(config, 52))
+    def launch(self, handle, *rest):
+        *shape, shared, stream, pointers, extra = rest
         function = self.behind(handle)
         launch = function.node.attrs["launch"]
-        require(shape[0] and shared <= function.most_shared and not extra and not attributes)
+        require(shape[0] and shared <= function.most_shared and not extra)
         assert (*shape[1:], shared) == (1, 1, launch.workgroup, 1, 1, launch.shared_bytes)
         addresses = (c_uint64 * len(function.parameter_sizes)).from_address(pointers)
         known, memories, arguments = {}, {}, []
