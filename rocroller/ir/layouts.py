@@ -105,15 +105,15 @@ class Layout:
         return tuple(np.broadcast_to(index, shape) for index in indices)
 
     def run(self, axis: int, across_threads: int = 1) -> int:
-        """How many adjacent elements along an axis one thread holds, or the first few threads together."""
-        digits, covered = list(self.slots), 1
+        """How many adjacent elements along an axis one thread holds, or the first few threads with one run each."""
+        neighbours, covered, length = [], 1, 1
         for digit in self.threads:
-            digits.append(digit._replace(size=min(digit.size, max(across_threads // covered, 1))))
+            neighbours.append(digit._replace(size=min(digit.size, max(across_threads // covered, 1))))
             covered *= digit.size
-        length = 1
-        for digit in sorted(digits, key=lambda digit: digit.stride):
-            if digit.axis == axis and digit.stride == length:
-                length *= digit.size
+        for digits in (self.slots, neighbours):
+            for digit in sorted(digits, key=lambda digit: digit.stride):
+                if digit.axis == axis and digit.stride == length:
+                    length *= digit.size
         return length
 
     def runs(self, axis: int, length: int) -> list[list[int]]:

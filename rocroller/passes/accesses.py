@@ -22,6 +22,15 @@ def contiguous_axis(offset: Index, sizes: tuple[Index, ...]) -> int | None:
     return None
 
 
+def span_of(access: Node) -> tuple[Index, Index]:
+    """The offset of an access's first element, and each element's distance from it if the rows follow one another."""
+    offset, positions = access.attrs["offset"], expr.positions(len(access.shape))
+    along = contiguous_axis(offset, access.shape) or 0
+    steps = [1 if axis == along else 0 if size == 1 else access.shape[along] for axis, size in enumerate(access.sizes)]
+    distance = expr.total(at * step for at, step in zip(positions, steps, strict=True))
+    return expr.substitute(offset, dict.fromkeys(positions, 0)), distance
+
+
 class Indices:
     """Answers for the expressions within a grid, or a host loop around grids."""
 
@@ -77,13 +86,12 @@ class Indices:
             all(_is_constant_along(x, axis) for x in dynamic) and self._value_is_multiple(dynamic[0], width)
         ):
             return False
-        address = 0 if buffer.address is None else buffer.address
         aligned = f"{buffer.label} is aligned to {width * buffer.dtype.itemsize} bytes"
         return (
             all(self._is_even_mask(part, along, width) for part in expr.conjuncts(access.attrs["when"]))
             and self.is_multiple(access.shape[axis], width)
             and self.is_multiple(access.attrs["offset"] - along, width)
-            and self.facts.holds(expr.zero(address % (width * buffer.dtype.itemsize)), aligned)
+            and self.facts.holds(expr.zero(_address_of(buffer) % (width * buffer.dtype.itemsize)), aligned)
         )
 
     def _is_even_mask(self, condition: Index, along: Var, width: int) -> bool:
@@ -101,6 +109,24 @@ class Indices:
         It is the most or else one, with nothing between, so that sizes fall into few classes."""
         width = gcd(run, VECTOR_BYTES // access.attrs["buffer"].dtype.itemsize)
         return width if width > 1 and self.can_vectorise(access, axis, width) else 1
+
+    def is_ragged_span(self, access: Node) -> bool:
+        """Whether an access is to one stretch of an aligned buffer, which it cannot move as vectors."""
+        offset, buffer, positions = access.attrs["offset"], access.attrs["buffer"], expr.positions(len(access.shape))
+        along = contiguous_axis(offset, access.shape)
+        rows = [axis for axis, size in enumerate(access.sizes) if size > 1 and axis != along]
+        if along is None or len(rows) > 1 or access.op is ops.ATOMIC or len(access.args) > access.value_count:
+            return False
+        if expr.slope(offset, positions[along]) != 1 or self.widest(access, along) > 1:
+            return False
+        strides = [expr.slope(offset, positions[axis]) for axis in rows]
+        gaps = [1 if stride is None else stride - access.shape[along] for stride in strides]
+        conditions = [*map(expr.zero, gaps), expr.zero(_address_of(buffer) % VECTOR_BYTES)]
+        return (
+            expr.free_variables([access.attrs["when"]]).isdisjoint(positions)
+            and all(map(self.facts.is_host, gaps))
+            and self.facts.holds(expr.all_of(conditions), f"{buffer.label} is aligned, and its rows follow one another")
+        )
 
     # Magnitude
 
@@ -149,6 +175,11 @@ class Indices:
             return (expr.product if x.function == "mul" else expr.total)(known[operand] for operand in operands)
         terms = expr.terms_of(x).items()
         return expr.total([expr.product(known[atom] for atom in atoms) * abs(c) for atoms, c in terms])
+
+
+def _address_of(buffer: Buffer) -> Index:
+    """As far as alignment goes."""
+    return 0 if buffer.address is None else buffer.address
 
 
 def _is_constant_along(node: Node, axis: int, depth: int = 8) -> bool:

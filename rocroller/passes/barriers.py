@@ -97,6 +97,8 @@ class _Placer:
         a, b = other.attrs["buffer"], node.attrs["buffer"]
         if not self.aliasing.may_overlap(a, b):
             return False
+        if "address" in node.attrs or "address" in other.attrs:  # its threads are not those of its layout
+            return True
         has_copies = node.layout is None or any(digit.axis is None for digit in node.layout.threads)
         if node.layout is other.layout is None and ops.LOAD not in (node.op, other.op):
             return False  # thread 0 makes both

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from rocroller.ir.nodes import Program
 from rocroller.passes.barriers import place_barriers
 from rocroller.passes.context import Context
+from rocroller.passes.edges import separate_edges
 from rocroller.passes.expansions import expand_elementwise
 from rocroller.passes.fusion.fuse import fuse
 from rocroller.passes.grids import flatten_grids
@@ -28,6 +29,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     unbatch_products,
     simplify,
     accumulate_in_products,
+    separate_edges,
     assign_layouts,
     expand_elementwise,
     drop_dead_nodes,

@@ -24,6 +24,12 @@ def next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def size_class(n: int) -> int:
+    """The least power of two, or one and a half times one, that is at least n."""
+    power = next_power_of_two(n)
+    return power * 3 // 4 if 8 < power and n <= power * 3 // 4 else power
+
+
 def shrunk(size: int, context: Context, least: int = 1, every: int = 1, phase: int = 0) -> int:
     """A size, halved for one in `every` of the attempts that did not fit."""
     size = max(size >> (context.shrink + phase) // every, min(least, size))

@@ -97,7 +97,8 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
         limit = tiling.shrunk(_LONGEST_RESIDENT_COLUMN if across else _LONGEST_RESIDENT_ROW, context)
         if (resident := _whole_axes(kernel, limit, context)) is not None:
             result.sizes = resident
-            budget = max(budget // prod(resident.values()), tiling.shrunk(32, context) if across else 1)
+            rows_in_budget = tiling.next_power_of_two(2 * budget // prod(resident.values()))
+            budget = max(rows_in_budget, tiling.shrunk(32, context) if across else 1)
         else:
             budget = tiling.shrunk(_COLUMNS, context) if across else 1
             result.looped = kernel.inner
@@ -129,13 +130,14 @@ def _whole_axes(kernel: Fused, limit: int, context: Context) -> dict[int, int] |
     """Tiles that hold all of each inner axis, if together they are within the limit."""
     facts, extents = context.facts, [kernel.extents[axis] for axis in kernel.inner]
     least = [1 if isinstance(extent, int) or len(extents) > 1 else 4 for extent in extents]
-    sizes = [max(tiling.next_power_of_two(facts.example(e)), low) for e, low in zip(extents, least, strict=True)]
+    sizes = [max(tiling.size_class(facts.example(e)), low) for e, low in zip(extents, least, strict=True)]
     if prod(sizes) > limit:
         facts.prefers(expr.less(limit >> len(extents) - 1, expr.product(extents)), "the rows are long")
         return None
     for extent, size, low in zip(extents, sizes, least, strict=True):
         facts.holds(expr.at_most(extent, size), f"{extent}, which is reduced, is at most {size}")
-        facts.prefers(size == low or expr.less(size // 2, extent), f"{extent}, which is reduced, is over {size // 2}")
+        below = tiling.size_class(size * 2 // 3) if size > 8 else size // 2
+        facts.prefers(size == low or expr.less(below, extent), f"{extent}, which is reduced, is over {below}")
     return {axis: e if isinstance(e, int) and e else s for axis, e, s in zip(kernel.inner, extents, sizes, strict=True)}
 
 

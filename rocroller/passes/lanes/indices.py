@@ -82,6 +82,16 @@ class IndexLowering:
             self.varying.add(variable)
         return self._coordinates[quotient] * step
 
+    def named(self, x: Index) -> Index:
+        """A small number as one variable, which keeps the expressions built on it short."""
+        if not isinstance(x, Expr):
+            return x
+        variable = Var(f"named{len(self.variables)}", x.lo, x.hi)
+        self.variables[variable] = self.value(x, int32)
+        if not self.varying.isdisjoint(x.free):
+            self.varying.add(variable)
+        return variable
+
     def by_thread(self, x: Index) -> tuple[Index, Index]:
         """The terms that differ between threads, and those that do not."""
         return expr.partition(x, lambda atoms: any(not self.varying.isdisjoint(atom.free) for atom in atoms))

@@ -15,6 +15,7 @@ from rocroller.passes.lanes.folding import constant_of
 from rocroller.passes.lanes.graph import forget_after
 from rocroller.passes.lanes.indices import Frame, IndexLowering
 from rocroller.passes.lanes.memory import MemoryLowering, Tile
+from rocroller.passes.lanes.spans import SpanAccess
 from rocroller.passes.lanes.words import join, shuffled, split
 from rocroller.passes.layouts.schemes import Scheme, replicated
 
@@ -115,9 +116,13 @@ class TileLowering:
 
     # Memory
 
-    def _load(self, node: Node) -> Tile:
+    def _load(self, node: Node) -> Tile | None:
         layout = self.layout_of(node)
-        return self.memory.access(node, layout, self.operands(node, layout))
+        operands = self.operands(node, layout)
+        if "address" in node.attrs and node.op is not ops.ATOMIC:
+            span = SpanAccess(self.memory, node, layout)
+            return span.store(operands[0]) if operands else span.load()
+        return self.memory.access(node, layout, operands)
 
     _store = _atomic = _load
 

@@ -10,7 +10,7 @@ from rocroller.ir.builder import Rewriter
 from rocroller.ir.expr import Index
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node, Program, Shape, parameter
-from rocroller.passes.accesses import Indices
+from rocroller.passes.accesses import VECTOR_BYTES, Indices
 from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
 from rocroller.passes.layouts.choice import ACCESSES, LayoutChoice, fastest_axis, kept_axes
@@ -42,7 +42,7 @@ def is_zero_past_end(tile: Node, axis: int) -> bool:
         source, along = tile.args[0], axes.index(axis)
         same_padding = tile.layout and source.layout and tile.layout.shape[axis] == source.layout.shape[along]
         return bool(same_padding) and source.shape[along] == tile.shape[axis] and is_zero_past_end(source, along)
-    return tile.op is ops.LOAD
+    return tile.op is ops.LOAD and "shared_bytes" not in tile.attrs
 
 
 class _Assigner(Rewriter):
@@ -127,9 +127,13 @@ class _Assigner(Rewriter):
         )
 
     def access(self, node: Node, layout: Layout | None) -> Node:
+        itemsize = node.attrs["buffer"].dtype.itemsize
         if node.op is ops.ATOMIC and (layout is None or any(digit.axis is None for digit in layout.threads)):
             slots = layout.slot_count if layout else 1
             node = node.with_attrs(shared_bytes=8 * slots * self.choice.threads)  # for its owners to share the result
+        elif layout and self.choice.is_staged(node, layout.shape):
+            vectors = expr.cdiv(prod(layout.shape) * itemsize, VECTOR_BYTES * layout.thread_count) * layout.thread_count
+            node = node.with_attrs(shared_bytes=(vectors + 2) * VECTOR_BYTES + layout.thread_count * itemsize)
         elif (
             layout and node.op is not ops.ATOMIC and len(node.args) == node.value_count and self.scatters(node, layout)
         ):

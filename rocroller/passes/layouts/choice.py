@@ -18,7 +18,7 @@ from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node, Region
 from rocroller.passes.accesses import VECTOR_BYTES, Indices, contiguous_axis
 from rocroller.passes.context import Context
-from rocroller.passes.layouts.schemes import Scheme, blocked, product_scheme
+from rocroller.passes.layouts.schemes import Scheme, blocked, by_rows, product_scheme
 from rocroller.passes.layouts.workgroups import workgroup_size
 from rocroller.passes.simplify import axis_map
 
@@ -113,10 +113,10 @@ class LayoutChoice:
 
     def choose_for_products(self, products: list[Node]) -> None:
         results = {self.groups.get(node) for node in products} - {None}
-        by_rows = any(self.groups.get(node.args[0]) in results for node in products)
+        is_chained = any(self.groups.get(node.args[0]) in results for node in products)
         for node in products:
             a, b, _ = node.args
-            scheme = product_scheme((*node.sizes, a.sizes[1]), a.dtype, self.threads, by_rows, self.target)  # type: ignore[arg-type]
+            scheme = product_scheme((*node.sizes, a.sizes[1]), a.dtype, self.threads, is_chained, self.target)  # type: ignore[arg-type]
             self.schemes[node] = scheme
             if node in self.groups:
                 self.spread(self.groups[node], scheme.d)
@@ -136,6 +136,21 @@ class LayoutChoice:
                 pending += [(arg, axis) for arg in node.args if arg not in seen]
                 seen.update(node.args)
 
+    def is_staged(self, access: Node, padded: Sequence[int]) -> bool:
+        """Whether an access does better as aligned vectors to or from shared memory."""
+        import os
+        itemsize = access.attrs["buffer"].dtype.itemsize
+        mode = os.environ.get("STAGE", "narrow")
+        is_worthwhile = mode == "all" or (mode == "narrow" and (itemsize < 4 or sum(size > 1 for size in access.sizes) > 1))
+        return (
+            is_worthwhile
+            and not self.schemes
+            and self.threads % self.target.wave == 0
+            and VECTOR_BYTES * self.threads <= prod(access.sizes) * itemsize
+            and prod(padded) * itemsize <= self.target.shared_bytes // 4
+            and self.indices.is_ragged_span(access)
+        )
+
     def streaming(
         self, sizes: tuple[int, ...], accesses: Sequence[Node], summed: tuple[int, int] | None = None
     ) -> Layout:
@@ -150,6 +165,8 @@ class LayoutChoice:
             self.indices.widest(x, fastest, min(share, VECTOR_BYTES)) for x in accesses if fastest_axis(x) == fastest
         ]
         runs = {fastest: max(widths, default=1)}
+        if len(order) > 1 and sizes[order[1]] > 1 and any(self.is_staged(access, sizes) for access in accesses):
+            return by_rows(sizes, self.threads, fastest, order[1])
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
             runs[summed[0]] = min(summed[1], share // runs[fastest])
         return blocked(sizes, self.threads, order, runs)

@@ -53,6 +53,14 @@ def blocked(sizes: Sequence[int], threads: int, order: Sequence[int], runs: Mapp
     return min(map(spread, reversed(counts)), key=lambda layout: layout.slot_count)
 
 
+def by_rows(sizes: Sequence[int], threads: int, along: int, across: int) -> Layout:
+    """As few threads to a row as can be, so that reducing it takes few shuffles."""
+    rows = gcd(sizes[across], threads)
+    each = threads // rows
+    slots = Digit(along, _cdiv(sizes[along], each), each), Digit(across, sizes[across] // rows, rows)
+    return Layout.of(len(sizes), slots, (Digit(along, each, 1), Digit(across, rows, 1)))
+
+
 class Scheme(NamedTuple):
     """How a workgroup multiplies two tiles: each wave repeats one instruction along k, n and m.
 
@@ -95,8 +103,8 @@ def _opened(digits: Sequence[Digit], axis: int, at: int, factor: int) -> list[Di
     return opened
 
 
-def product_scheme(sizes: tuple[int, int, int], operand: DType, threads: int, by_rows: bool, target: Target) -> Scheme:
-    """The scheme for tiles of at most (m, n, k). `by_rows` keeps each row of the result within one wave if it can."""
+def product_scheme(sizes: tuple[int, int, int], operand: DType, threads: int, whole_rows: bool, target: Target) -> Scheme:
+    """The scheme for tiles of at most (m, n, k). `whole_rows` keeps each row of the result within one wave if it can."""
     instruction = matrix_instruction(operand, threads, target)
     a, b, d = instruction[2:] if instruction else _outer_product(gcd(threads, target.wave))
     if swapped := d.run(0) > d.run(1):
@@ -107,7 +115,7 @@ def product_scheme(sizes: tuple[int, int, int], operand: DType, threads: int, by
 
     def cost(waves_n: int) -> tuple[int, ...]:
         rows, columns = _cdiv(need_m, waves // waves_n), _cdiv(need_n, waves_n)
-        return rows * columns, waves_n if by_rows else rows * unit[0] + columns * unit[1], waves_n
+        return rows * columns, waves_n if whole_rows else rows * unit[0] + columns * unit[1], waves_n
 
     waves_n = min(_divisors(waves), key=cost)
     waves_m = waves // waves_n
