@@ -7,6 +7,7 @@ from math import prod
 from typing import Any, NoReturn
 
 from rocroller.frontend import formulas, sizes, values
+from rocroller.frontend.python_state import watched_arms, watched_trips
 from rocroller.frontend.spans import Span, as_tuple
 from rocroller.frontend.state import COMBINING, Grid, Trace, current, enter, refusal
 from rocroller.frontend.tensor import Tensor
@@ -27,7 +28,7 @@ class Loop:
     def __iter__(self) -> Iterator[Any]:
         if _enter_statement() is not self._trace or not self._scope.open:
             raise refusal("This loop was made in another kernel, or in a body that has ended.", "make it here")
-        return self._trips()
+        return self._trips() if self._trace.runs_every_trip else watched_trips(self._trace, self._trips)
 
     def __len__(self) -> NoReturn:
         raise refusal("A traced loop runs on the device, so it works only in a `for` statement.", "unroll with `range`")
@@ -155,7 +156,7 @@ def _branch(condition: Any, name: str, arms: list[Callable[[], Any]]) -> Any:
         return arms[0 if condition else 1]()
     line, test = trace.line, _condition(condition, name)
     trace.line = line
-    return trace.branch(test, arms)
+    return trace.branch(test, arms if trace.runs_every_trip else watched_arms(trace, arms))
 
 
 def cond(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> Any:

@@ -54,6 +54,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
             raise ValueError(describe("The step of rr.arange must not be zero."))
         begin = values.index_of(first)
         length = values.distance(first, last) * (1 if stride > 0 else -1)
+        length = sizes.tile_axis(length) if current().scope.tiled and sizes.is_host(length) else length
         count = expr.cdiv(length if length in current().spans else expr.maximum(length, 0), abs(stride))
         result = values.from_formula(begin + expr.position(0) * stride, dims_of(values.for_user(count)))
     return result if dtype is None else astype(result, dtype)

@@ -25,6 +25,8 @@ _ERRORS: dict[str, type[Exception]] = {"IndexError": IndexError, "KernelAssertio
 
 
 class Eager(Trace):
+    runs_every_trip = True
+
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(Facts({}), config)
         self.name = name

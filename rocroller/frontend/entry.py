@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -27,7 +29,8 @@ from rocroller.ir.nodes import Buffer, Program, Role, Shape
 _HERE = os.path.dirname(__file__) + os.sep
 
 
-class NumberArgument(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class NumberArgument:
     """Stands for a number among the arguments. `kind` is its Python or NumPy type."""
 
     variable: Var
@@ -64,7 +67,7 @@ def trace(
         return leaf
 
     with recorder.running():
-        proxies = _map_arguments(proxy, (args, kwargs))
+        proxies = trees.map_leaves(proxy, (args, kwargs))
         dependencies = Dependencies(function, proxies)
         result = _run(dependencies, None if grid is None else tuple(grid))
     for buffer in trees.leaves_of(result):
@@ -100,12 +103,6 @@ def reference(
     return trees.map_leaves(lambda x: eager.arrays[x] if isinstance(x, Buffer) else expr.evaluate(x, {}), result)
 
 
-def _map_arguments(change: Callable[[Any], Any], tree: Any) -> Any:
-    """`trees.map_leaves`, for which a NumberArgument would be a tuple."""
-    branches = None if isinstance(tree, NumberArgument) else trees.branches_of(tree)
-    return change(tree) if branches is None else trees.like(tree, [_map_arguments(change, x) for _, x in branches])
-
-
 def _name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", "kernel"))
 
@@ -118,7 +115,7 @@ def _first_line(function: Callable[..., Any]) -> Line | None:
 def _run(dependencies: Dependencies, grid: Shape | None) -> Any:
     trace, function, (args, kwargs) = current(), dependencies.function, dependencies.arguments
     trace.line = line = _first_line(function) or trace.line
-    returned = None
+    trace.caller, returned = sys._getframe(), None
     try:
         for _ in (None,) if grid is None else trace.programs_of_launch(grid):
             scope, trace.launch = trace.scope, trace.scope.grid

@@ -1,6 +1,6 @@
 """The names that kernels are written with. Importing the modules also registers NumPy's functions."""
 
-from rocroller.frontend import products  # noqa: F401
+from rocroller.frontend import joining, products, random  # noqa: F401
 from rocroller.frontend.access import (
     atomic_add,
     atomic_and,
@@ -30,6 +30,7 @@ from rocroller.frontend.control import (
 from rocroller.frontend.creation import arange, empty, full, ones, zeros
 from rocroller.frontend.elementwise import cast, cdiv, erf, fma, rsqrt, sigmoid
 from rocroller.frontend.reductions import reduce, scan
+from rocroller.frontend.sorting import topk
 from rocroller.frontend.spans import Span, span
 from rocroller.frontend.tensor import Tensor
 
@@ -38,4 +39,4 @@ __all__ += ["check", "cond", "do_while", "grid", "print", "range", "tiles", "whe
 __all__ += ["load", "num_programs", "program_id", "store", "workitem_id"]
 __all__ += ["atomic_add", "atomic_and", "atomic_cas", "atomic_exchange"]
 __all__ += ["atomic_max", "atomic_min", "atomic_or", "atomic_xor"]
-__all__ += ["cast", "cdiv", "erf", "fma", "reduce", "rsqrt", "scan", "sigmoid"]
+__all__ += ["cast", "cdiv", "erf", "fma", "random", "reduce", "rsqrt", "scan", "sigmoid", "topk"]

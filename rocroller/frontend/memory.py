@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rocroller.frontend import formulas, sizes, values
-from rocroller.frontend.promotion import carrier
+from rocroller.frontend.promotion import carrier, common_type
 from rocroller.frontend.selection import Selection
 from rocroller.frontend.state import current
 from rocroller.frontend.tensor import Tensor
@@ -160,5 +160,6 @@ def _update_tile(x: Tensor, selection: Selection, value: Tensor) -> None:
 
 def add_to_tile(x: Tensor, selection: Selection, value: Tensor) -> None:
     """np.add.at on a tile."""
+    axes = tuple(range(len(selection.dims)))
     spread = _before(values.gathered(value, selection.dims, sizes.stretching(value.dims, selection.dims)), x)
-    x[...] = x + np.where(_hits(x, selection), spread, 0).sum(tuple(range(len(selection.dims))))
+    x[...] = x + np.where(_hits(x, selection), spread, 0).sum(axes, common_type([x, value]))

@@ -69,7 +69,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def _dot(a: Any, b: Any) -> Any:
     x, y = values.operand(a), values.operand(b)
     if not x.dims or not y.dims:
-        return x * y
+        return np.multiply(*[z.astype(z.dtype) if z.weak else z for z in (x, y)])  # np.dot has no weak numbers
     if y.ndim <= 2:
         return matmul(x, y)
     left, right = ascii_letters[1 : x.ndim], ascii_letters[x.ndim : x.ndim + y.ndim - 1]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import inf
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocroller.ir.builder import Builder
@@ -68,11 +69,14 @@ class Scope:
 class Trace(Builder, abc.ABC):
     """Subclasses say what a loop or a branch does: record its body, or run it."""
 
+    runs_every_trip = False  # if so, Python's own values follow the device
+
     def __init__(self, facts: Facts, config: Config) -> None:
         super().__init__(line=user_line())
         self.facts, self.config = facts, config
         self.root = self.scope = Scope(self, None, "kernel")
         self.region = self.root.region
+        self.caller: FrameType | None = None  # the frame that calls the user's function
         self.launch: Grid | None = None  # of an explicit launch
         self.constants: dict[Any, Tensor | None] = {}  # the arrays that the function has made with NumPy itself
         self.objections: list[Error] = []  # raised at the end, unless a more telling error comes first

@@ -1,9 +1,10 @@
-"""Runs a function through the front end alone: its traced program is verified, then evaluated with NumPy."""
+"""Three ways to run a function as a kernel, and comparisons with NumPy."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+import rocroller as rr
 from rocroller import frontend
 from rocroller.frontend import trees
 from rocroller.ir import expr
@@ -64,6 +65,50 @@ def evaluated(function, *args, grid=None, **options):
     )
 
 
+def _launcher(function, grid, options):
+    kernel = rr.kernel(getattr(function, "function", function), **options)
+    return kernel if grid is None else kernel[grid]
+
+
 def eagerly(function, *args, grid=None, **options):
-    grid = None if grid is None else tuple(np.ravel(grid).tolist())
-    return frontend.reference(getattr(function, "function", function), args, {}, Config(**options), grid)
+    return _launcher(function, grid, options).reference(*args)
+
+
+def emulated(function, *args, grid=None, **options):
+    with rr.device("emulator:gfx942"):
+        return _launcher(function, grid, options)(*args)
+
+
+def sample(shape, dtype=np.float32, seed=0):
+    """Normal floats, or small integers."""
+    generator, dtype = np.random.default_rng([seed, *np.ravel(shape).astype(int)]), np.dtype(dtype)
+    if dtype.kind in "iub":
+        return np.asarray(
+            generator.integers(-9 if dtype.kind == "i" else 0, 2 if dtype.kind == "b" else 10, shape), dtype
+        )
+    return np.asarray(generator.normal(size=shape), dtype)
+
+
+def assert_matches(actual, expected):
+    """The same tree, dtypes and shapes, and the same values up to the dtype's rounding."""
+    actual, expected = trees.leaves_of(actual), trees.leaves_of(expected)
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(map(np.asarray, actual), map(np.asarray, expected), strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        if theirs.dtype.kind in "iub":
+            np.testing.assert_array_equal(ours, theirs)
+        else:
+            tolerance = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}[theirs.dtype.name]
+            np.testing.assert_allclose(ours.astype(float), theirs.astype(float), rtol=tolerance, atol=tolerance)
+
+
+def assert_as_numpy(run, function, *args):
+    """A function of NumPy alone returns the same as a kernel, and leaves the same in its arguments."""
+    theirs = [np.copy(x) if isinstance(x, np.ndarray) else x for x in args]
+    with np.errstate(all="ignore"):
+        expected = function(*theirs)
+    ours = [np.copy(x) if isinstance(x, np.ndarray) and x.flags.owndata else x for x in args]
+    actual = run(function, *ours)
+    assert_matches(ours, theirs)
+    if expected is not None:
+        assert_matches(actual, expected)
