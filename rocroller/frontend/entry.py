@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -26,7 +27,9 @@ from rocroller.ir.expr import Var
 from rocroller.ir.facts import Facts
 from rocroller.ir.nodes import Buffer, Program, Role, Shape
 
-_HERE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NUMPY = os.path.dirname(np.__file__) + os.sep
+_LOCATED = re.compile(r".+:\d+: ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,22 +132,26 @@ def _run(dependencies: Dependencies, grid: Shape | None) -> Any:
         for objection in trace.objections:
             raise objection
     except Exception as error:
-        _hide_our_frames(error)
+        _blame_the_user(error)
         raise
     return result
 
 
-def _hide_our_frames(error: Exception) -> None:
-    """Leave only the user's frames in the traceback of an error that has named the user's line."""
-    entries, entry = [], error.__traceback__
+def _blame_the_user(error: Exception) -> None:
+    """Have an error that a mistake caused name the user's line, and leave only the user's frames in its traceback."""
+    entries, entry, is_ours = [], error.__traceback__, False
     while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(_HERE):
-            entries.append(entry)
+        name = entry.tb_frame.f_code.co_filename
+        is_ours = name.startswith(_PACKAGE) or (is_ours and name.startswith(_NUMPY))
+        entries += [] if is_ours else [entry]
         entry = entry.tb_next
-    if isinstance(error, Error) or any(str(error).startswith(each.tb_frame.f_code.co_filename) for each in entries):
-        for each in reversed(entries):
-            entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
-        error.__traceback__ = entry
+    if not isinstance(error, (Error, TypeError, ValueError, IndexError, ArithmeticError)) or not is_ours:
+        return
+    for each in reversed(entries):
+        entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    if entries and len(error.args) == 1 and not _LOCATED.match(str(error)):
+        error.args = (describe(str(error), Line(entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno)),)
+    error.__traceback__ = entry
 
 
 def _result(leaf: Any) -> Any:
