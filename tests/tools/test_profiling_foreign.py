@@ -8,6 +8,7 @@ from rocroller.amdgpu import costs
 from rocroller.amdgpu.timing import launch as launch_model
 from rocroller.emulator import Blank
 from rocroller.emulator.profiling import tracing
+from rocroller.runtime.views import host_empty
 from tests.emulator.foreign import CLANG_CASES, TARGETS, TRITON_CASES, clang_launch, triton_kernel, triton_launch
 from tests.emulator.snippets import LOAD, STORE, build
 
@@ -65,6 +66,12 @@ def test_bytes_are_counted_in_sectors_at_each_level():
     scatter = "s_lshl_b32 s9, s2, 14; v_lshl_add_u32 v1, v0, 6, s9"
     report = profile(f"{LOAD}; {LOAD}; {scatter}; {STORE}", 1000, 256, x=Blank(1024))
     assert report.traffic == (1000 * (2048 + 16384), 1000 * (1024 + 16384), 1024 + 1000 * 16384)
+
+
+@pytest.mark.parametrize("offset, sectors", [(0, 4), (16, 4), (48, 4), (4, 5)])
+def test_where_the_hosts_heap_put_an_array_does_not_matter(offset, sectors):
+    x = host_empty((512,), np.dtype(np.uint8), 0)[offset : offset + 256]
+    assert profile(LOAD, x=x).traffic == (64 * sectors,) * 3
 
 
 def test_idle_lanes_move_nothing_and_an_access_across_a_border_takes_two_sectors():
@@ -228,9 +235,7 @@ def test_the_table_has_every_figure():
     report = profile(f"v_lshlrev_b32 v2, 3, v0; {loop(f'{LOAD}; ds_write_b32 v1, v2; {MFMA}', 10)}", 1000)
     expected = [f"{report.cycles:,}", f"{report.matrix_utilization:.1%} of the hot loop", report.bound, "0 cycles"]
     expected += ["8 of 8 waves a SIMD", "2.44 MiB through L1", "waiting for memory"]
-    assert [
-        text for text in [*expected, "s_waitcnt vmcnt(0) at +0x", "not from a GPU"] if text not in str(report)
-    ] == []
+    assert [text for text in [*expected, ": s_waitcnt vmcnt(0)", "not from a GPU"] if text not in str(report)] == []
 
 
 def test_tritons_ping_pong_product_is_near_its_published_utilisation():

@@ -12,7 +12,7 @@ import numpy as np
 
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.machine import Code, Instruction, Kernel
-from rocroller.amdgpu.targets import SIMDS, TARGETS
+from rocroller.amdgpu.targets import TARGETS
 from rocroller.amdgpu.timing.chips import CHIPS, Occupancy
 from rocroller.amdgpu.timing.compute_unit import CAUSES, WAITS, ComputeUnit, Wave
 from rocroller.amdgpu.timing.lds import BankMap
@@ -112,13 +112,16 @@ def _traffic(works: Sequence[Work], workgroups: int, arrays: Sequence[tuple[int,
     return Traffic(round(sum(work.sectors for work in works) * scale), round(l2), round(memory))
 
 
-def _timeline(wave: Wave, waves_per_group: int) -> Timeline:
-    kinds, issue, _, second, _, conflicts, addresses = np.array(wave.operations, np.int64).T
+def _timeline(wave: Wave, queue: Sequence[Work], operations: Integers) -> Timeline:
+    """`operations` has a row for each field of an `Operation`."""
+    group, number = divmod(wave.number, len(queue[0].waves))
+    kinds, issue, _, second, _, conflicts, addresses = operations[:, queue[group].waves[number]]
     starts = np.array(wave.starts)
     stalls = starts - np.append(wave.born, (starts + issue)[:-1])
     matrix = second * (kinds == MATRIX)
-    place = divmod(wave.number, waves_per_group)
-    return Timeline(*place, wave.simd, addresses, starts, issue, stalls, np.array(wave.causes), matrix, conflicts)
+    return Timeline(
+        group, number, wave.simd, addresses, starts, issue, stalls, np.array(wave.causes), matrix, conflicts
+    )
 
 
 def _hot_loop(code: Sequence[Instruction], timelines: Sequence[Timeline]) -> tuple[int, int] | None:
@@ -146,22 +149,23 @@ def _hot_loop(code: Sequence[Instruction], timelines: Sequence[Timeline]) -> tup
 
 
 def _matrix_utilization(timelines: Sequence[Timeline], loop: tuple[int, int] | None, until: int) -> float:
-    """The matrix cycles of the loop's instructions, over the time for which their SIMDs had a wave in the loop."""
+    """Of the time before `until` for which SIMDs had a wave in the loop, the share that their matrix units worked."""
     head, latch = loop or (-math.inf, math.inf)
-    busy = elapsed = 0
-    for simd in range(SIMDS):
-        spans = []
-        for line in timelines:
-            if line.simd == simd:
-                inside = (line.addresses >= head) & (line.addresses <= latch) & (line.starts < until)
-                ends = line.starts + np.maximum(line.issue, line.matrix)
-                spans.append(np.stack([line.starts - line.stalls, ends])[:, inside])
-                busy += int(line.matrix[inside].sum())
-        if spans:
-            starts, ends = (joined := np.concatenate(spans, axis=1))[:, np.argsort(joined[0])]
-            covered = np.maximum.accumulate(np.append(0, ends))[:-1]
-            elapsed += int(np.maximum(ends - np.maximum(starts, covered), 0).sum())
-    return busy / max(elapsed, 1)
+    busy = elapsed = 0.0
+    for simd in {line.simd for line in timelines}:
+        columns = [[t.starts, t.stalls, t.issue, t.matrix, t.addresses] for t in timelines if t.simd == simd]
+        starts, stalls, issue, matrix, addresses = np.concatenate(columns, axis=1)
+        inside = (addresses >= head) & (addresses <= latch) & (starts < until)
+        order = np.argsort((starts - stalls)[inside])
+        begins, ends = (starts - stalls)[inside][order], (starts + np.maximum(issue, matrix))[inside][order]
+        ends = np.maximum.accumulate(ends)
+        begins[1:] = np.maximum(begins[1:], ends[:-1])  # the spans no longer overlap
+        elapsed += (ends - begins).sum()
+        if matrix.any():
+            borders = np.sort(np.append(starts[matrix > 0], (starts + matrix)[matrix > 0]))
+            worked = np.cumsum(np.diff(borders, prepend=0) * (np.arange(len(borders)) % 2))
+            busy += (np.interp(ends, borders, worked) - np.interp(begins, borders, worked)).sum()
+    return float(busy / max(elapsed, 1))
 
 
 def _by_instruction(
@@ -209,10 +213,11 @@ def model_launch(sample: Sample) -> KernelProfile:
     sector_cycles = max(l2_cycles, memory_cycles) * costs.SECTOR / max(traffic.l1, 1)
 
     resident = sample.occupancy.workgroups
-    unit = ComputeUnit(sample.processor, _queue(works, share, resident), resident, sector_cycles)
-    timelines = [_timeline(wave, len(works[0].waves)) for wave in unit.waves]
+    queue, operations = _queue(works, share, resident), np.array(works[0].operations, np.int64).T
+    unit = ComputeUnit(sample.processor, queue, resident, sector_cycles)
+    timelines = [_timeline(wave, queue, operations) for wave in unit.waves]
     simulated = sum(len(line.starts) for line in timelines)
-    is_complete = len(timelines) == share * len(works[0].waves)
+    is_complete = len(queue) == share
     scale = 1 if is_complete else max(share * fmean(work.length for work in works) / simulated, 1)
     busy = {
         "matrix units": scale * max(simd.matrix_busy for simd in unit.simds),

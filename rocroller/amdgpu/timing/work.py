@@ -76,7 +76,7 @@ def _operation(instruction: Instruction) -> Operation:
 class Work:
     """One workgroup. `loaded` and `stored` are the distinct sectors of memory that it touches, by number."""
 
-    operations: Sequence[Operation]
+    operations: Sequence[Operation]  # shared by the workgroups of a recording
     waves: list[Integers]  # what each wave executed, as positions in `operations`
     sectors: int  # that it asks of the L1, repeats included
     loaded: Integers

@@ -134,6 +134,9 @@ def _source(by_line: Mapping[Line, float], keys: Mapping[Line | None, int]) -> I
 
 
 def _indented(line: Line) -> str:
+    """A code object can name any file, and pages get shared, so only Python files and notebook cells are quoted."""
+    if not line.file.endswith((".py", ">")):
+        return ""
     return printable(linecache.getline(line.file, line.number).rstrip().expandtabs(4))
 
 
@@ -177,10 +180,10 @@ def _bank_maps(launch: KernelProfile) -> Iterator[str]:
     if examples:
         yield "<h2>LDS banks</h2><p class=note>A row is one phase of an access and a column is one bank."
         yield " A cell counts the different dwords asked for, and a phase takes as many cycles as its largest."
-        yield " Point at a cell for its lanes."
+        yield " Point at a cell for its lanes.</p>"
     for instruction, banks in list(examples.values())[:_MOST_BANK_MAPS]:
         verdict = f"<b class=conflict>{banks.conflicts} lost</b>" if banks.conflicts else "no conflict"
-        yield f"<figure><figcaption><code>{escape(instruction_text(instruction, launch.processor))}</code>"
+        yield f"<figure class=map><figcaption><code>{escape(instruction_text(instruction, launch.processor))}</code>"
         yield f" at {escape(place_of(instruction))}: "
         yield f"{banks.cycles} cycles, {verdict}</figcaption><table class=banks><tr>"
         yield from (f"<th>{bank if bank % 4 == 0 else ''}" for bank in range(banks.requests.shape[1]))

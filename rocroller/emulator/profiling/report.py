@@ -95,8 +95,8 @@ class Profile:
     def __str__(self) -> str:
         from rich.console import Console
 
-        Console(file=(text := io.StringIO()), width=110, force_jupyter=False).print(self)
-        return text.getvalue().rstrip()
+        Console(file=(text := io.StringIO()), width=120, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
     def __repr__(self) -> str:
         headline = f"{self.cycles:,} cycles, matrix units {self.matrix_utilization:.0%}, bound: {self.bound}"
@@ -113,8 +113,8 @@ def _table(launch: KernelProfile, times: int) -> RenderableType:
     table.add_column()
     worst = sorted(launch.instructions, key=lambda each: -each.stalls)[:_WORST_INSTRUCTIONS]
     places = [
-        f"{each.stalls:,.0f} cycles a wave: {instruction_text(each.instruction, launch.processor)}"
-        f" at {place_of(each.instruction)}"
+        f"{each.stalls:,.0f} cycles a wave at {place_of(each.instruction)}: "
+        + instruction_text(each.instruction, launch.processor)
         for each in worst
         if each.stalls >= 0.5
     ]

@@ -120,7 +120,7 @@ class _Tracer(Launch):
             occupancy=fit,
             works=self._recorder.works(),
             bank_maps=self._recorder.bank_maps,
-            arrays=[(region.start, region.end) for region in self.device.memory.regions],
+            arrays=[(r.start - _heap_offset(r), r.end - _heap_offset(r)) for r in self.device.memory.regions],
             skipped_waits=self._skipped_waits,
             follows_blanks=self._follows_blanks,
         )
@@ -210,9 +210,7 @@ class _Tracer(Launch):
             return _refusing(gap)
 
         def note(batch: Batch) -> None:
-            routes = resolve(batch.waves)
-            for route in routes:
-                self._inspect(step, route)
+            routes = [self._inspected(step, route) for route in resolve(batch.waves)]
             if row.unit is Unit.LDS:
                 recorder.lds(instruction, [_access(route) for route in routes])
             elif far := [route for route in routes if route.space is Space.GLOBAL]:
@@ -230,19 +228,22 @@ class _Tracer(Launch):
             region = self.device.memory.before(at_lane(base, (group, wave, 0)) & _ADDRESS_BITS)
             self._follows_blanks |= _is_blank(region)
 
-    def _inspect(self, step: Step, route: Route) -> None:
-        """Make a finding if an access may be out of bounds, or may need what a skipped store would have written."""
+    def _inspected(self, step: Step, route: Route) -> Route:
+        """The access as it would be in a GPU's allocation.
+
+        It is a finding if it may be out of bounds, or may need what a skipped store would have written."""
         at, instruction, traits = route.at, step.instruction, step.instruction.row.traits
         if route.mask is not None:
             at, mask = np.broadcast_arrays(at, route.mask)
             at = at[mask]
         if not at.size:
-            return
+            return route
         low, high = int(at.min()), int(at.max())
         place: Space | Region = route.space
         if route.space is Space.GLOBAL:
             place = self.device.memory.before(low)
             inside = place.holds(low, route.size) and place.holds(high, route.size)
+            route = route._replace(at=route.at - _heap_offset(place))
         else:
             limit = self.device.lds_bytes if route.space is Space.LDS else self.device.scratch_bytes
             inside = low >= 0 and high + route.size <= limit
@@ -258,12 +259,18 @@ class _Tracer(Launch):
                 raise Finding("may read what a skipped store wrote")
             polls = "atomic" in traits or instruction.modifier("sc0") or instruction.modifier("sc1")
             self._follows_blanks |= _is_blank(place) and not polls
+        return route
 
 
 def _numbers(registers: int) -> Iterator[int]:
     while registers:
         yield lowest_bit(registers)
         registers &= registers - 1
+
+
+def _heap_offset(region: Region) -> int:
+    """The host's heap puts an array at any multiple of 16 bytes. A GPU's would put it at the start of a sector."""
+    return region.start % costs.SECTOR & -16
 
 
 def _is_blank(place: Space | Region) -> bool:
