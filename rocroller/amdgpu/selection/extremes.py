@@ -1,4 +1,4 @@
-"""The least or greatest of float32 values. A tree of such operations is selected as a whole, three operands at a time."""
+"""The least or greatest of float32 values. A tree of such operations is selected whole, three operands at a time."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Packed float32 arithmetic: one instruction for the same operation on two adjacent words.
 
-Pairs start at the words of a vector and the halves of a word, and spread to the results of paired operations. The second
-of a pair so depends on nothing that the first does not, and both are computed in the place of the first."""
+Pairs start at the words of a vector and the halves of a word, and spread to the results of paired operations. The
+second of a pair so depends on nothing that the first does not, and both are computed in the place of the first."""
 
 from __future__ import annotations
 
