@@ -11,8 +11,9 @@ import copy
 import functools
 import operator
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,10 +27,25 @@ from rocroller.frontend.tensor import Tensor
 _DEEPEST = 12  # steps along one path; an object that answers to any attribute has no end
 _MOST_ITEMS = 16  # of a container of plain values that are checked one by one
 _EVERYTHING: Paths = {WHOLE: {}}
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_DEFAULTS = ("__defaults__", "__kwdefaults__")
+_DESCRIPTORS: dict[type, str] = {
+    property: "fget",
+    functools.cached_property: "func",
+    staticmethod: "__func__",
+    classmethod: "__func__",
+}
+
+
+class _Place(NamedTuple):
+    source: str  # an expression for what is there
+    label: str  # the same in the user's words
+    can_replace: bool  # whether a copy would reach the traced function
+    depth: int = 0
 
 
 class _Check(NamedTuple):
-    source: str  # an expression for the value
+    source: str
     expected: Any
     test: str = "{value} is {expected} or is_same({value}, {expected})"
 
@@ -92,12 +108,15 @@ class Dependencies:
             self._names_searched: int | None = None
             self._may_be_incomplete = False
             function, arguments = self._given
-            result = self._object(function, True, 0), self._constant_arguments(arguments)
+            result = self._root(function), trees.map_leaves(self._root, arguments)
             if self._names_searched in (None, len(self._names)):
                 return result
 
-    def _constant_arguments(self, tree: Any) -> Any:
-        return trees.map_leaves(lambda x: x if isinstance(x, (Tensor, *PLAIN)) else self._object(x, True, 0), tree)
+    def _root(self, value: Any) -> Any:
+        if isinstance(value, (Tensor, *PLAIN)):
+            return value
+        place = _Place(self._constant(value), "", can_replace=True)
+        return self._follow(value, place) if isinstance(value, _CONTAINERS) else self._object(value, place)
 
     # Generated code
 
@@ -119,217 +138,207 @@ class Dependencies:
         unchanged: Callable[[], bool] = self._namespace[source]
         return unchanged
 
-    # The walk. Each method gives the value, or a copy that holds proxies where `can_replace` allows one.
+    # The walk. Each method gives the value, or a copy that holds proxies where the place allows one.
 
-    def _follow(self, value: Any, source: str, label: str, paths: Paths, can_replace: bool, depth: int) -> Any:
+    def _follow(self, value: Any, place: _Place, paths: Paths = _EVERYTHING) -> Any:
         if values.is_array(value):
-            return self._array(value, source, label, can_replace)
-        if isinstance(value, PLAIN) or depth > _DEEPEST or (isinstance(value, ModuleType) and is_installed(value)):
-            self._check(source, value)
+            return self._array(value, place)
+        is_fixed = isinstance(value, PLAIN) or (isinstance(value, ModuleType) and is_installed(value))
+        if is_fixed or place.depth > _DEEPEST:
+            self._check(place.source, value)
             return value
-        if isinstance(value, (list, tuple, dict, set, frozenset)) and not (
-            paths.keys() & getattr(value, "_fields", ())
-        ):
-            if bytecode.only_grows(paths):
-                return value
-            if is_installed(type(value)) or not all(type(step) is str for step in paths):
-                return self._container(value, source, label, paths, can_replace, depth)
-        if WHOLE in paths or not all(self._is_plain_attribute(value, step) for step in paths):
-            self._check(source, value, "{value} is {expected} or is_same({value}, {expected})")
-            whole = self._object(value, can_replace, depth)
-            paths = {step: rest for step, rest in paths.items() if step is not WHOLE and is_installed(type(value))}
-            self._attributes(value, source, label, paths, False, depth) if whole is value else None
-            return whole
-        return self._attributes(value, source, label, paths, can_replace, depth)
+        if all(_is_data(value, step) for step in paths):
+            return self._parts(value, place._replace(can_replace=False) if isinstance(value, type) else place, paths)
+        if isinstance(value, _CONTAINERS):
+            return value if bytecode.only_grows(paths) else self._container(value, place)
+        self._check(place.source, value)
+        whole = self._object(value, place)
+        if whole is value and is_installed(type(value)) and not isinstance(value, (type, ModuleType)):
+            # Its code is not read, so its properties and subscripts are evaluated.
+            named = {step: rest for step, rest in paths.items() if step is not WHOLE}
+            self._parts(value, place._replace(can_replace=False), named)
+        return whole
 
-    def _array(self, array: Any, source: str, label: str, can_replace: bool) -> Any:
-        if source not in self._proxies and can_replace and self._is_tracing:
-            trace = current()
+    def _array(self, array: Any, place: _Place) -> Any:
+        source = place.source
+        if source not in self._proxies and place.can_replace and self._is_tracing:
+            fetch = eval(compile(f"lambda: {source}", "<rocroller capture>", "eval"), self._namespace)
             try:
-                buffer = trace.capture(
-                    eval(compile(f"lambda: {source}", "<rocroller capture>", "eval"), self._namespace), label
-                )
+                buffer = current().capture(fetch, place.label)
             except (TypeError, ValueError):  # of a type that no kernel can read, but that Python may
                 buffer = None
-            self._proxies[source] = buffer and values.from_buffer(buffer, trace)
-        if can_replace and (proxy := self._proxies.get(source)) is not None:
+            self._proxies[source] = buffer and values.from_buffer(buffer, current())
+        if place.can_replace and (proxy := self._proxies.get(source)) is not None:
             return proxy
         self._check(source, _fingerprint(array), "fingerprint({value}) == {expected}")
         return array
 
-    def _container(self, items: Any, source: str, label: str, paths: Paths, can_replace: bool, depth: int) -> Any:
-        is_dict = isinstance(items, dict)
-        if all(isinstance(step, Key) for step in paths):
-            wanted = {step.value: rest for step, rest in paths.items()}
+    def _container(self, items: Any, place: _Place) -> Any:
+        listed = list(items)
+        self._check(place.source, type(items), "type({value}) is {expected}")
+        keys = listed if isinstance(items, dict) else range(len(items))
+        is_long = len(listed) > _MOST_ITEMS and all(isinstance(item, PLAIN) for item in listed)
+        if isinstance(items, (dict, set, frozenset)) or is_long:
+            self._check(place.source, listed, "same_items({value}, {expected})")
+            keys = keys if isinstance(items, dict) else ()
         else:
-            listed = list(items)
-            self._check(source, type(items), "type({value}) is {expected}")
-            is_long = len(listed) > _MOST_ITEMS and all(isinstance(item, PLAIN) for item in listed)
-            if is_long or not isinstance(items, (list, tuple)):
-                self._check(source, listed, "same_items({value}, {expected})")
-                wanted = dict.fromkeys(listed if is_dict else (), _EVERYTHING)
-            else:
-                self._check(f"len({source})", len(items))
-                wanted = dict.fromkeys(range(len(items)), _EVERYTHING)
-            if not is_installed(type(items)):
-                self._object(items, False, depth)
-        changes = {}
-        for key, rest in wanted.items():
-            if not (key in items if is_dict else isinstance(key, int) and -len(items) <= key < len(items)):
-                self._check(
-                    f"({self._constant(key)} in {source})" if is_dict else f"len({source})", not is_dict and len(items)
-                )
-                continue
-            item = items[key]
-            new = self._follow(
-                item, f"{source}[{self._constant(key)}]", f"{label}[{key!r}]", rest, can_replace, depth + 1
-            )
-            if new is not item:
-                changes[key] = new
-        if not changes:
-            return items
-        result = list(items) if isinstance(items, tuple) else copy.copy(items)
-        for key, new in changes.items():
-            result[key] = new
-        return getattr(items, "_make", tuple)(result) if isinstance(items, tuple) else result
+            self._check(f"len({place.source})", len(items))
+        if not is_installed(type(items)):
+            self._members(type(items), place)
+        return self._parts(items, place, {Key(key): _EVERYTHING for key in keys})
 
-    def _is_plain_attribute(self, holder: Any, step: Any) -> bool:
-        """Whether reading it runs none of the user's code, and gives nothing that holds on to its holder."""
-        if not isinstance(step, str) or isinstance(holder, type):
-            return False
-        found = _class_attribute(type(holder), step)
-        if found is MISSING:
-            return step in getattr(holder, "__dict__", ())
-        return isinstance(found, MemberDescriptorType) or not hasattr(found, "__get__") or isinstance(holder, tuple)
-
-    def _attributes(self, holder: Any, source: str, label: str, paths: Paths, can_replace: bool, depth: int) -> Any:
+    def _parts(self, holder: Any, place: _Place, paths: Paths) -> Any:
         changes = {}
-        for name, rest in paths.items():
-            if isinstance(name, Key):
-                fetch, read = f"{source}[{self._constant(name.value)}]", lambda: holder[name.value]  # noqa: B023
+        for step, rest in paths.items():
+            if isinstance(step, Key):
+                source, label = f"{place.source}[{self._constant(step.value)}]", f"{place.label}[{step.value!r}]"
             else:
-                fetch, read = f"getattr({source}, {name!r}, MISSING)", lambda: getattr(holder, name, MISSING)  # noqa: B023
+                source, label = f"getattr({place.source}, {step!r}, MISSING)", f"{place.label}.{step}".lstrip(".")
             try:
-                item = read()
+                part = holder[step.value] if isinstance(step, Key) else getattr(holder, step, MISSING)
             except Exception:  # the function will meet this itself, if it gets there
                 continue
-            if getattr(item, "__self__", None) is not holder:
-                new = self._follow(item, fetch, f"{label}.{name}".lstrip("."), rest, can_replace, depth + 1)
-                changes |= {} if new is item else {name: new}
-        return _with_attributes(holder, changes) if changes else holder
+            if type(part) not in (MethodType, BuiltinMethodType) or part.__self__ is not holder:
+                new = self._follow(part, _Place(source, label, place.can_replace, place.depth + 1), rest)
+                changes |= {} if new is part else {step: new}
+        return _changed(holder, changes) if changes else holder
 
-    def _object(self, value: Any, can_replace: bool, depth: int) -> Any:
+    def _object(self, value: Any, place: _Place) -> Any:
         """Anything that is used whole, and whose identity is settled."""
-        key = id(value), can_replace
+        key = id(value), place.can_replace
         if key not in self._seen:
             self._seen[key] = value
-            self._constant(value)  # so that its id stays its own
-            self._seen[key] = self._inside(value, can_replace, depth)
+            self._seen[key] = self._inside(value, place._replace(source=self._constant(value)))
         return self._seen[key]
 
-    def _inside(self, value: Any, can_replace: bool, depth: int) -> Any:
-        source = self._constant(value)
+    def _inside(self, value: Any, place: _Place) -> Any:
         if isinstance(value, FunctionType):
-            return self._function(value, can_replace)
+            return self._function(value, place)
         if isinstance(value, MethodType):
-            parts = [self._object(part, can_replace, depth) for part in (value.__func__, value.__self__)]
-            return value if parts[0] is value.__func__ and parts[1] is value.__self__ else MethodType(*parts)
+            old: Any = value.__func__, value.__self__
+            new = [self._follow(part, place._replace(source=self._constant(part))) for part in old]
+            return value if all(map(operator.is_, old, new)) else MethodType(*new)
         if isinstance(value, functools.partial):
             old = value.func, value.args, value.keywords
-            function, args, keywords = new = [
-                self._follow(part, self._constant(part), "", _EVERYTHING, can_replace, depth + 1) for part in old
-            ]
-            return value if all(map(operator.is_, old, new)) else functools.partial(function, *args, **keywords)
-        if isinstance(value, (property, staticmethod, classmethod, functools.cached_property)):
-            self._object(getattr(value, "fget", None) or getattr(value, "func", None) or value.__func__, False, depth)  # type: ignore[union-attr]
+            new = [self._follow(part, place._replace(source=self._constant(part))) for part in old]
+            return value if all(map(operator.is_, old, new)) else functools.partial(new[0], *new[1], **new[2])
+        fixed = place._replace(can_replace=False)
+        if type(value) in _DESCRIPTORS:
+            self._object(getattr(value, _DESCRIPTORS[type(value)]), fixed)
             return value
-        if isinstance(value, (type, ModuleType)) and is_installed(value):
+        if isinstance(value, PLAIN) or (isinstance(value, (type, ModuleType)) and is_installed(value)):
             return value
         own = getattr(value, "__dict__", {})
         if "__wrapped__" in own and is_installed(type(value)):
             is_kernel = own.get("function") is own["__wrapped__"]  # inside a trace, a kernel is just its function
-            inner = self._object(own["__wrapped__"], can_replace and is_kernel, depth)
+            inner = self._object(own["__wrapped__"], place if is_kernel else fixed)
             return value if inner is own["__wrapped__"] else inner
+        self._members(value if isinstance(value, type) else type(value), place)
+        if own:
+            self._check(f"len({place.source}.__dict__)", len(own))
+        names = [name for name in sorted(self._names) if _is_data(value, name) or _is_computed(value, name)]
+        return self._parts(value, fixed if isinstance(value, type) else place, dict.fromkeys(names, _EVERYTHING))
+
+    def _members(self, kind: type, place: _Place) -> None:
+        """The methods and properties of a class that the code met so far could run."""
         self._names_searched = self._names_searched or len(self._names)
         self._may_be_incomplete = True
-        for kind in (value if isinstance(value, type) else type(value)).__mro__:
-            for name, member in () if is_installed(kind) else vars(kind).items():
-                if hasattr(member, "__get__") and (name in self._names or name.startswith("__")):
-                    self._check(f"{self._constant(kind)}.__dict__[{name!r}]", member, "{value} is {expected}")
-                    self._object(member, False, depth + 1)
-        answers_any = not isinstance(value, type) and hasattr(type(value), "__getattr__")
-        names = [
-            name
-            for name in sorted(self._names)
-            if (
-                self._is_data_of_class(value, name)
-                if isinstance(value, type)
-                else self._is_plain_attribute(value, name)
-            )
-            or (answers_any and _class_attribute(type(value), name) is MISSING and _answers(value, name))
-        ]
-        can_replace &= not isinstance(value, type)
-        return self._attributes(value, source, "", dict.fromkeys(names, _EVERYTHING), can_replace, depth)
+        for base in kind.__mro__:
+            for name, member in () if is_installed(base) else list(vars(base).items()):
+                if hasattr(type(member), "__get__") and (name in self._names or name.startswith("__")):
+                    self._check(f"{self._constant(base)}.__dict__[{name!r}]", member)
+                    if isinstance(member, (FunctionType, *_DESCRIPTORS)):
+                        self._object(member, place._replace(can_replace=False))
 
-    def _is_data_of_class(self, kind: type, name: str) -> bool:
-        found = _class_attribute(kind, name)
-        return found is not MISSING and not hasattr(found, "__get__")
-
-    def _function(self, function: FunctionType, can_replace: bool) -> Any:
-        code, source = function.__code__, self._constant(function)
+    def _function(self, function: FunctionType, place: _Place) -> Any:
+        code = function.__code__
         if code.co_filename != self._home and is_installed(function):
-            if wrapped := getattr(function, "__wrapped__", None):
-                self._object(wrapped, False, 0)
+            self._object(vars(function).get("__wrapped__"), place._replace(can_replace=False))
             return function
         reads, scope = bytecode.reads_of(code), function.__globals__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self._names |= reads.names
-        self._check(f"{source}.__code__", code, "{value} is {expected}")
-        new_globals, cells = {}, dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for name, paths in reads.globals.items():
-            old = scope.get(name, MISSING)
-            fetch = f"{self._constant(scope)}{f'.get({name!r}, MISSING)' if old is MISSING else f'[{name!r}]'}"
-            if (new := self._follow(old, fetch, name, paths, can_replace, 0)) is not old:
-                new_globals[name] = new
-        new_cells = {}
-        for name, paths in reads.cells.items():
-            old, cell = _contents(cells[name]), self._constant(cells[name])
-            fetch = f"contents({cell})" if old is MISSING else f"{cell}.cell_contents"
-            if (new := self._follow(old, fetch, name, paths, can_replace, 0)) is not old:
-                new_cells[name] = CellType(new)
+        self._check(f"{place.source}.__code__", code, "{value} is {expected}")
+
+        def replaced(wanted: Paths, find: Callable[[str], tuple[Any, str]]) -> dict[str, Any]:
+            changes = {}
+            for name, paths in wanted.items():
+                old, source = find(name)
+                new = self._follow(old, _Place(source, name, place.can_replace), paths)
+                changes |= {} if new is old else {name: new}
+            return changes
+
+        new_globals = replaced(
+            reads.globals, lambda name: (scope.get(name, MISSING), f"{self._constant(scope)}.get({name!r}, MISSING)")
+        )
+        new_cells = replaced(reads.cells, lambda name: _cell(cells[name], self._constant(cells[name])))
+        attributes = [*(name for name in _DEFAULTS if getattr(function, name)), *(vars(function).keys() & self._names)]
+        new_attributes = replaced(
+            dict.fromkeys(attributes, _EVERYTHING),
+            lambda name: (getattr(function, name), f"getattr({place.source}, {name!r})"),
+        )
         for name in reads.modules:
             self._may_be_incomplete = True
-            if name in sys.modules:
-                self._object(sys.modules[name], False, 0)
-        defaults = {name: old for name in ("__defaults__", "__kwdefaults__") if (old := getattr(function, name))}
-        new_defaults = {
-            name: self._follow(old, f"{source}.{name}", "default", _EVERYTHING, can_replace, 0)
-            for name, old in defaults.items()
-        }
-        if not new_globals and not new_cells and all(map(operator.is_, defaults.values(), new_defaults.values())):
+            self._object(sys.modules.get(name), place._replace(can_replace=False))
+        if not (new_globals or new_cells or new_attributes):
             return function
-        result = FunctionType(
-            code, scope | new_globals if new_globals else scope, closure=tuple((cells | new_cells).values())
-        )
-        for name, value in (new_defaults | vars(function)).items():
-            setattr(result, name, value)
+        cells |= {name: CellType(value) for name, value in new_cells.items()}
+        result = FunctionType(code, scope | new_globals if new_globals else scope, closure=tuple(cells.values()))
+        for name in (*_DEFAULTS, *vars(function)):
+            setattr(result, name, new_attributes.get(name, getattr(function, name)))
         return result
 
 
-def _answers(holder: Any, name: str) -> bool:
+def _cell(cell: CellType, name: str) -> tuple[Any, str]:
+    """Its value, and the source of that."""
+    value = _contents(cell)
+    return value, f"contents({name})" if value is MISSING else f"{name}.cell_contents"
+
+
+def _is_data(holder: Any, step: Any) -> bool:
+    """Whether the step finds something that is stored, without running any of the user's code."""
+    if isinstance(step, Key):
+        if type(holder) in (list, tuple):
+            return isinstance(step.value, int) and -len(holder) <= step.value < len(holder)
+        return type(holder) is dict and step.value in holder
+    if step is WHOLE or isinstance(holder, FunctionType):
+        return False
+    found = _class_attribute(holder if isinstance(holder, type) else type(holder), step)
+    if isinstance(holder, type):
+        return found is not MISSING and not hasattr(type(found), "__get__")
+    if isinstance(found, MemberDescriptorType) or step in getattr(type(holder), "_fields", ()):
+        return True
+    if step in getattr(holder, "__dict__", ()):
+        return not hasattr(type(found), "__set__")
+    return found is not MISSING and not hasattr(type(found), "__get__")
+
+
+def _is_computed(holder: Any, name: str) -> bool:
+    """Whether `__getattr__` answers to the name, as it does for a torch module's parameters."""
+    if not hasattr(type(holder), "__getattr__") or _class_attribute(type(holder), name) is not MISSING:
+        return False
     try:
         return hasattr(holder, name)
     except Exception:  # as from a dict that serves its items as attributes
         return False
 
 
-def _with_attributes(holder: Any, changes: dict[str, Any]) -> Any:
+def _changed(holder: Any, changes: dict[Any, Any]) -> Any:
+    """A shallow copy with some items or attributes replaced."""
+    result: Any
     if isinstance(holder, tuple):
-        return holder._replace(**changes)  # type: ignore[attr-defined]
+        result, fields = list(holder), getattr(holder, "_fields", ())
+        for step, value in changes.items():
+            result[step.value if isinstance(step, Key) else fields.index(step)] = value
+        return getattr(holder, "_make", tuple)(result)
     if isinstance(holder, ModuleType):
-        result: Any = ModuleType(holder.__name__)
+        result = ModuleType(holder.__name__)
         vars(result).update(vars(holder))
     else:
         result = copy.copy(holder)
-    for name, value in changes.items():
-        object.__setattr__(result, name, value)
+    for step, value in changes.items():
+        if isinstance(step, Key):
+            result[step.value] = value
+        else:
+            object.__setattr__(result, step, value)
     return result

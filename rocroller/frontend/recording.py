@@ -101,7 +101,7 @@ class Recorder(Trace):
             if last is not None and not found and _Comparison().same(last, scope.region, list(initial.values())):
                 return scope.region, initial
             if last is not None and not excused:
-                raise refusal(
+                raise next(iter(self.objections), None) or refusal(
                     f"The body of this {scope.kind} did something else when it was traced again, so a Python value that "
                     "it depends on changes from trip to trip.",
                     "compute that value from the loop's index, or keep it in a tile and assign it in place",

@@ -5,6 +5,7 @@ What each protocol does is registered by the other modules, with `handles`."""
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -18,6 +19,7 @@ from rocroller.ir.expr import Expr, Index, Var
 from rocroller.ir.nodes import Buffer, Node, Shape
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
+_UNKNOWN_ARGUMENT = r"\S+ (?:got an unexpected keyword argument ('\w+')|takes .* positional argument)"
 _HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -59,10 +61,10 @@ def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         result = _HANDLERS[function](*args, **kwargs)
     except TypeError as error:
-        _, found, keyword = str(error).partition("got an unexpected keyword argument ")
-        if found and error.__traceback__ and error.__traceback__.tb_next is None:
-            raise refusal(f"The argument {keyword} of this function is not supported in a kernel.") from None
-        raise
+        if not (unknown := re.match(_UNKNOWN_ARGUMENT, str(error))):
+            raise
+        what = f"The argument {unknown[1]}" if unknown[1] else "The last positional argument"
+        raise refusal(f"{what} of this function is not supported in a kernel.", "pass what is needed by name") from None
     return result if out is None else _HANDLERS["out"](out[0] if type(out) is tuple else out, result)
 
 

@@ -50,7 +50,7 @@ saved = {}
 rr.cond(x[0] > 0,
     lambda: saved.update(y=x + 1),  #!
     lambda: out.fill(saved["y"].sum()))  #!
-== TraceError: does not outlive one run
+== TraceError: only in a `for` statement
 out[0] = sum(x[i] for i in rr.range(n))  #!
 == TraceError: `count` is rebound
 count = 0
@@ -62,7 +62,7 @@ offset = 0
 for i in rr.range(2):  #!
     offset += n
 out[0] = offset
-== TraceError: changes from trip to trip
+== TraceError: `first` is rebound
 first = True
 for i in rr.range(n):  #!
     out[i] = 1 if first else 2
@@ -240,7 +240,7 @@ for m in rr.grid(6, 4):
 rr.range(n / 2)  #!
 == TypeError: cannot be interpreted as an integer
 x.sum(axis=0.5)  #!
-== TypeError: positional argument
+== TraceError: positional argument
 x.cumsum(0, None, None, 3)  #!
 """
 
