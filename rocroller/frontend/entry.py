@@ -134,6 +134,8 @@ def _run(dependencies: Dependencies, grid: Shape | None) -> Any:
     except Exception as error:
         _blame_the_user(error)
         raise
+    finally:
+        trace.caller = None  # a cycle through it would keep the call's arrays until the garbage collector runs
     return result
 
 

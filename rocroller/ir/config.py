@@ -53,6 +53,10 @@ class Config:
         return _as_tuple(self.workgroup)
 
 
+# So that an error about an option names the user's line, and not this generated function's.
+Config.__init__.__code__ = Config.__init__.__code__.replace(co_filename="<rocroller options>")
+
+
 def _as_tuple(value: int | tuple[int, ...] | None) -> tuple[int, ...]:
     return () if value is None else value if isinstance(value, tuple) else (value,)
 
