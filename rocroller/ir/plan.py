@@ -20,6 +20,18 @@ class Scalar(NamedTuple):
     dtype: DType
 
 
+class TensorMap(NamedTuple):
+    """A kernel argument that describes part of a buffer to a copy engine. Axes are listed fastest first.
+
+    On NVIDIA it is a CUtensorMap: tiled, not interleaved, with zeros past the extents."""
+
+    buffer: Buffer
+    offset: Index  # of the first element, in bytes
+    extents: tuple[Index, ...]  # each at least 1
+    strides: tuple[Index, ...]  # in bytes, of every axis but the first
+    box: tuple[int, ...]  # what one instruction copies; its first axis spans the swizzle: 32, 64 or 128 bytes
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     """One GPU kernel's launch, in one dimension. It is skipped when `workgroups` is not positive."""
@@ -27,7 +39,7 @@ class Launch:
     kernel: str  # letters, digits and underscores, unique in the program
     workgroups: Index
     workgroup: int  # workitems
-    arguments: tuple[Buffer | Scalar, ...]  # laid out in order, each naturally aligned; a buffer is its address
+    arguments: tuple[TensorMap | Buffer | Scalar, ...]  # laid out in order, each naturally aligned; a buffer is its address
     shared_bytes: int  # AMD code objects declare them; on NVIDIA the launch asks for them
     written: frozenset[Buffer]
     wave: int = 64  # the lanes that shuffles and matrix instructions span
