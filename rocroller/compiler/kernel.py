@@ -35,7 +35,7 @@ def _configured(config: Config, options: dict[str, Any]) -> Config:
     known = [field.name for field in dataclasses.fields(Config)]
     for name in options.keys() - known:
         raise TypeError(describe(f"A kernel has no option {name!r}.", fix=f"use one of {', '.join(known)}"))
-    return dataclasses.replace(config, **options)
+    return Config(**dataclasses.asdict(config) | options)
 
 
 class Kernel:

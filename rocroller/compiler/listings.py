@@ -48,7 +48,8 @@ def _kernels(made: Lowering) -> Iterator[str]:
 
 
 def _instructions(target: Target) -> dict[str, Any]:
-    return {repr(each): each for each in (*target.matrix_instructions, *target.shared_reads)}
+    instructions = (*target.matrix_instructions, *target.shared_reads)
+    return {f"{each!r}#{place}": each for place, each in enumerate(instructions)}
 
 
 def format_yaml(program: Program, target: Target) -> str:

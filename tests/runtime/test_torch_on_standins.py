@@ -1,0 +1,99 @@
+"""The calls that torch's GPU tensors get, with tensors that only claim to be on a stand-in GPU."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import rocroller as rr
+from tests.runtime.kernels import count_general_calls, gather, increment, saxpby, staged
+from tests.runtime.standins.board import Allocation, aligned_bytes
+
+torch = pytest.importorskip("torch")
+SIDE = 0x7000
+
+
+class OnGpu(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    is_cuda, is_cpu = True, False
+
+    def get_device(self):
+        return 0
+
+
+@pytest.fixture
+def fake(board, monkeypatch):
+    """`stream` is torch's current one, and `tensor` makes one of some values."""
+    empty = torch.empty
+
+    def new(shape, dtype):
+        memory = aligned_bytes(empty(shape, dtype=dtype).nbytes)
+        board.allocations[memory.ctypes.data] = Allocation(0, memory)
+        return torch.from_numpy(memory).view(dtype).reshape(shape).as_subclass(OnGpu)
+
+    def tensor(values, dtype=torch.float32):
+        return new((len(values),), dtype).copy_(torch.tensor(values))
+
+    state = SimpleNamespace(stream=0, tensor=tensor)
+    monkeypatch.setattr(torch.version, "hip", "6.3" if board.vendor == "hip" else None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda ordinal: SimpleNamespace(cuda_stream=state.stream))
+    monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
+    monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: new(shape, dtype))
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda shape, _, dtype: new(shape, dtype))
+    return state
+
+
+def test_launches_go_to_the_current_stream(board, fake, monkeypatch):
+    kernel, general = rr.kernel(staged), count_general_calls(monkeypatch)
+    for value, fake.stream in enumerate((0, SIDE, SIDE, 0)):
+        result = kernel(fake.tensor([value] * 4))
+        board.wait_for_stream(fake.stream)
+        assert result.tolist() == [3 * value] * 4
+    assert len(general) == 1
+
+
+def test_even_a_first_call_can_be_captured_in_a_graph(board, fake):
+    x, index = fake.tensor([1, 2, 3]), fake.tensor([2, 0], torch.int64)
+    fake.stream, board.graphs[SIDE] = SIDE, []
+    result = rr.kernel(lambda x, index: rr.print(x[0]) or gather(x, index))(x, index)
+    graph = board.graphs.pop(SIDE)
+    x *= 2
+    for work in graph:
+        work()
+    assert result.tolist() == [6, 2]
+    assert board.thread.capture_mode == 0
+
+
+def test_a_recognised_call_is_checked_as_a_first_one_is(board, fake, monkeypatch):
+    kernel, general = rr.kernel(saxpby), count_general_calls(monkeypatch)
+    x, y, out = (fake.tensor(range(8)) for _ in range(3))
+
+    def call(first):
+        for _ in range(3):
+            kernel(x, y, out, 1.0, 1.0)
+        kernel(first, y, out, 2.0, 1.0)
+        rr.synchronize()
+        return out.tolist()
+
+    assert call(x) == [3 * n for n in range(8)]
+    assert (len(general), out._version) == (1, 1 + 4)
+    assert call(fake.tensor(range(8), torch.int32)) == [3 * n for n in range(8)]
+    assert call(fake.tensor(range(16))[::2].as_subclass(OnGpu)) == [5 * n for n in range(8)]
+    with pytest.raises(TypeError, match="resolve_neg"):
+        call(torch._neg_view(x).as_subclass(OnGpu))
+    learning = fake.tensor(range(8)).requires_grad_()
+    with torch.no_grad():
+        for _ in range(3):
+            kernel(learning, y, out, 1.0, 1.0)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        kernel(learning, y, out, 1.0, 1.0)
+
+
+def test_a_warm_kernel_is_traced_inline_when_another_calls_it(board, fake):
+    inner, captured = rr.kernel(increment), fake.tensor([1, 2])
+    for _ in range(3):
+        inner(captured)
+    board.launches.clear()
+    result = rr.kernel(lambda x: x + inner(captured))(fake.tensor([10, 20]))
+    rr.synchronize()
+    assert result.tolist() == [12, 23]
+    assert len(board.launches) == 1
