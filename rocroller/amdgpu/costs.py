@@ -24,7 +24,7 @@ MFMA_HOLDS_VALU = {"gfx90a": 4, "gfx942": 4, "gfx950": 8}  # calculator; Gluon f
 LDS_ROUND_TRIP = 40  # rocRoller
 LDS_READ_BYTES, LDS_WRITE_BYTES = 128, 64  # rocRoller: the most that one wave moves in a cycle
 SCALAR_LOAD_LATENCY = 80  # assumed: a scalar cache hit, with an allowance for the first miss
-VECTOR_MEMORY_LATENCY = 500  # assumed: between an L2 hit and HBM, on a busy chip
+VECTOR_MEMORY_LATENCY = 1000  # Gluon: a load's round trip in a large product on gfx950
 SECTOR = 64  # assumed: the bytes of one aligned piece of memory, of which the vector L1 serves one in a cycle
 
 _LOAD_TO_LDS_BYTES = {"byte": 1, "short": 2, "dword": 4, "dwordx3": 12, "dwordx4": 16}

@@ -69,7 +69,7 @@ def simulate(*waves, processor="gfx950", sector_cycles=0.0):
                 recorder.lds(instruction, accesses)
             else:
                 recorder.memory(instruction, accesses, costs.access_bytes(instruction.row))
-    return ComputeUnit(processor, recorder.works(), 1, sector_cycles)
+    return ComputeUnit(processor, recorder.works(), 1, sector_cycles, misses=1)
 
 
 def durations(steps, waves=1):
@@ -169,6 +169,18 @@ def test_bank_cycles_of_many_waves_are_those_counted_lane_by_lane(processor, nam
     assert bank_map(row, [(at, active)]).cycles.ravel().tolist() == expected
 
 
+@pytest.mark.parametrize(
+    "stride, offset, one_wave, four_waves",
+    [(1, 0, 8, 16), (2, 0, 8, 32), (4, 0, 16, 64), (8, 0, 32, 128), (1, 4, 64, 256)],
+)
+def test_streams_of_reads_go_at_the_rates_that_amd_traced(stride, offset, one_wave, four_waves):
+    """From experiments/lds_throughput_validation in ROCm/gfx950-gluon-tutorials. The last is misaligned."""
+    read = lds("ds_read_b128", stride)[0], [(LANES * 16 * stride + offset, ALL)]
+    for waves, expected in (1, one_wave), (4, four_waves):
+        short, long = (simulate(*[[read] * count] * waves).cycles for count in (50, 100))
+        assert long - short == 50 * expected
+
+
 @pytest.mark.parametrize("processor, width", [("gfx942", 128), ("gfx950", 256)])
 @pytest.mark.parametrize("row_bytes", [128, 256])
 def test_the_usual_xor_swizzle_removes_the_conflicts_of_a_fragment(processor, width, row_bytes):
@@ -238,13 +250,43 @@ def test_a_barrier_holds_a_wave_until_the_slowest_comes():
     assert CAUSES[fast.causes[0]] == "barrier"
 
 
-def test_loads_are_limited_by_latency_then_by_the_l1_then_by_bandwidth():
-    def cycles(loads, stride, sector_cycles):
-        load = Instruction(ISA["global_load_dwordx4"], (vgpr(4, 4), vgpr(0, 2), None)), [(LANES * stride, ALL)]
-        return simulate([load] * loads + [plain("s_waitcnt", vmcnt=0)], sector_cycles=sector_cycles).cycles
+def transfer(name, addresses):
+    data, address = vgpr(4, 4), vgpr(0, 2)
+    operands = (data, address, None) if "load" in name else (address, data, None)
+    return Instruction(ISA[name], operands), [(addresses, ALL)]
 
-    assert cycles(1, 16, 0) == costs.VECTOR_MEMORY_LATENCY + 16 + 8
-    assert [cycles(200, *case) - cycles(100, *case) for case in [(16, 0), (256, 0), (16, 5)]] == [1600, 6400, 8000]
+
+def cycles_of_each(step, sector_cycles=0.0):
+    short, long = (simulate([step] * count, sector_cycles=sector_cycles).cycles for count in (440, 880))
+    return (long - short) / 440
+
+
+def test_loads_are_limited_by_latency_then_by_the_bytes_in_flight_then_by_bandwidth():
+    load = transfer("global_load_dwordx4", LANES * 16)
+    assert simulate([load, plain("s_waitcnt", vmcnt=0)]).cycles == costs.VECTOR_MEMORY_LATENCY + 16 + 8
+    assert cycles_of_each(load) == (costs.VECTOR_MEMORY_LATENCY + 16) / 44
+    assert cycles_of_each(load, sector_cycles=5) == 80
+
+
+def test_the_l1_takes_its_time_by_the_line():
+    """Rows of 64 bytes cost twice what rows of 128 do, as the gfx942 port in ROCm/gfx950-gluon-tutorials found."""
+    stores = [transfer("global_store_dwordx4", LANES // lanes * 4096 + LANES % lanes * 16) for lanes in (8, 4, 1)]
+    assert [simulate([store] * 10).l1_busy for store in stores] == [160, 320, 1280]
+
+
+@pytest.mark.parametrize(
+    "m, n, measured, error",
+    [(256, 256, 96, 4), (256, 128, 83, 7), (128, 128, 69, 0), (256, 64, 55, -1), (128, 64, 47, -4)],
+)
+def test_the_bytes_in_flight_cap_a_tiles_matrix_utilisation_near_what_amd_measured(m, n, measured, error):
+    """From docs/tcp_bound_tile_model.md in ROCm/gfx950-gluon-tutorials: f16, 64 deep, four waves.
+
+    The errors, in points, are those that the documentation reports."""
+    load, product = transfer("global_load_dwordx4", LANES * 16), mfma("v_mfma_f32_16x16x32_f16")
+    loads, products = (m + n) // 32, m * n // 512
+    trip = [step for i in range(loads) for step in [load] + [product] * len(range(i, products, loads))]
+    short, long = (simulate(*[[*trip, plain("s_barrier")] * count] * 4).cycles for count in (11, 33))
+    assert round(100 * 22 * 16 * products / (long - short)) == measured + error
 
 
 @pytest.mark.parametrize("processor", PROCESSORS)
@@ -270,7 +312,7 @@ def test_arithmetic_costs_what_llvms_scheduling_model_says(processor):
     assert {instruction.row.name: costs.pipe_cycles(instruction) for instruction in code} == theirs
 
 
-LOAD = Instruction(ISA["global_load_dwordx4"], (vgpr(4, 4), vgpr(0, 2), None)), [(LANES * 16, ALL)]
+LOAD = transfer("global_load_dwordx4", LANES * 16)
 READS = [lds(name, 1) for name in ("ds_read_b32", "ds_read_b64", "ds_read_b128")]
 
 
@@ -281,7 +323,7 @@ def test_the_latencies_that_the_scheduler_reads_are_those_of_a_simulated_wave():
 
 
 def test_the_scheduler_expects_the_rates_that_four_simulated_waves_reach():
-    for step in [LOAD, *READS, ADD, mfma(), mfma("v_mfma_f32_16x16x32_f16"), mfma("v_mfma_f64_16x16x4_f64")]:
+    for step in [*READS, ADD, mfma(), mfma("v_mfma_f32_16x16x32_f16"), mfma("v_mfma_f64_16x16x4_f64")]:
         short, long = (simulate(*[[step] * count] * 4).cycles for count in (100, 200))
         expected = graph._timing(step[0].row)
         assert long - short == 100 * max(expected.busy, expected.issue)

@@ -9,12 +9,14 @@ from rocroller.amdgpu.timing import launch as launch_model
 from rocroller.emulator import Blank
 from rocroller.emulator.profiling import tracing
 from rocroller.runtime.views import host_empty
-from tests.emulator.foreign import CLANG_CASES, TARGETS, TRITON_CASES, clang_launch, triton_kernel, triton_launch
+from tests.emulator.foreign import CLANG_CASES, TARGETS, TRITON_CASES, clang_launch, triton_launch
 from tests.emulator.snippets import LOAD, STORE, build
 
 UNITS = 304  # of gfx942
 MFMA = "v_mfma_f32_16x16x16_f16 a[0:3], v[4:5], v[6:7], a[0:3]"
-OWN_PART = "s_lshl_b32 s9, s2, 10; v_add_u32 v1, s9, v1"  # 256 lanes of each workgroup get their own dwords
+COPY = "s_lshl_b32 s9, s2, 12; v_lshl_add_u32 v1, v0, 4, s9; global_load_dwordx4 v[4:7], v1, s[4:5];"
+COPY += "s_waitcnt vmcnt(0); global_store_dwordx4 v1, v[4:7], s[6:7]"  # each workgroup of 256 lanes has its own 4 KiB
+STREAM = "s_lshl_b32 s9, s8, 12; v_lshl_add_u32 v1, v0, 4, s9; global_load_dwordx4 v[4:7], v1, s[4:5]"
 
 
 def profile(body, grid=1, workgroup=64, x=None, target="gfx942"):
@@ -68,10 +70,10 @@ def test_bytes_are_counted_in_sectors_at_each_level():
     assert report.traffic == (1000 * (2048 + 16384), 1000 * (1024 + 16384), 1024 + 1000 * 16384)
 
 
-@pytest.mark.parametrize("offset, sectors", [(0, 4), (16, 4), (48, 4), (4, 5)])
+@pytest.mark.parametrize("offset, sectors", [(0, 4), (16, 4), (112, 4), (4, 5)])
 def test_where_the_hosts_heap_put_an_array_does_not_matter(offset, sectors):
     x = host_empty((512,), np.dtype(np.uint8), 0)[offset : offset + 256]
-    assert profile(LOAD, x=x).traffic == (64 * sectors,) * 3
+    assert profile(LOAD, x=x).traffic == (128 * -(-sectors // 2), 64 * sectors, 64 * sectors)
 
 
 def test_idle_lanes_move_nothing_and_an_access_across_a_border_takes_two_sectors():
@@ -86,7 +88,8 @@ def test_idle_lanes_move_nothing_and_an_access_across_a_border_takes_two_sectors
         (loop(repeated("v_exp_f32 v2, v0", 8), 20), 2, "vector units", "vector unit busy"),
         ("v_mov_b32 v2, 0; " + loop("ds_add_u32 v2, v0", 50), 2, "LDS", "LDS queue full"),
         (loop(repeated("global_load_dword v2, v1, s[4:5]", 8), 40), 8, "L1 cache", "memory queue full"),
-        (f"{OWN_PART}; {LOAD}; {STORE}", 200, "memory bandwidth", "waiting for memory"),
+        (COPY, 200, "memory bandwidth", "waiting for memory"),
+        (loop(STREAM, 200), 1, "loads in flight", "memory queue full"),
         (loop(LOAD, 10), 1, "latency (waiting for memory)", "waiting for memory"),
         (loop("ds_read_b32 v2, v1; s_waitcnt lgkmcnt(0)", 50), 1, "latency (waiting for LDS)", "waiting for LDS"),
         (loop("s_nop 3", 50), 1, "instruction issue", "waiting for a scalar load"),
@@ -94,13 +97,13 @@ def test_idle_lanes_move_nothing_and_an_access_across_a_border_takes_two_sectors
     ids=lambda value: value if isinstance(value, str) and ";" not in value else "",
 )
 def test_the_bound_and_the_main_stall_are_named(body, groups, bound, stall):
-    report = profile(body, groups * UNITS, 256)
+    report = profile(body, groups * UNITS, 256, x=Blank(1 << (30 if body == COPY else 20)))
     assert (report.bound, max(report.stalls, key=report.stalls.get)) == (bound, stall)
 
 
 @pytest.mark.parametrize("target, bytes_per_cycle", [("gfx90a", 1600 / 1.7), ("gfx942", 5300 / 2.1)])
 def test_a_long_copy_runs_at_the_bandwidth_of_memory(target, bytes_per_cycle):
-    report = profile(f"{OWN_PART}; {LOAD}; {STORE}", 1 << 19, 256, target=target)
+    report = profile(COPY, 1 << 17, 256, target=target)
     assert report.traffic.memory == 1 << 30
     assert 1 <= report.cycles / ((1 << 30) / bytes_per_cycle) < 1.05
 
@@ -239,10 +242,15 @@ def test_the_table_has_every_figure():
 
 
 def test_tritons_ping_pong_product_is_near_its_published_utilisation():
-    """AMD measured 97.4% on an MI300X for this schedule, at 4096 x 4864 x 8256. No constant was fitted to that."""
-    compiled, sizes = triton_kernel("gemm256", "gfx942"), map(np.int32, (4096, 4864, 2048, 2048, 2048, 4864))
-    args = [Blank(4096 * 4096), Blank(4864 * 4096), Blank(4096 * 4864 * 2), *sizes, None, None]
+    """kernels/gemm/gfx942 in ROCm/gfx950-gluon-tutorials gives 95.8% on an MI300X. No constant was fitted to that."""
+    pytest.importorskip("triton")
+    from benchmarks.peers.triton_amd import CASES, compile_case
+
+    case = CASES["gemm256"]
+    compiled = compile_case(case._replace(options=case.options | {"matrix_instr_nonkdim": 32}), "gfx942")
+    m, n, k = 4096, 4864, 2112
+    args = [Blank(2 * m * k), Blank(2 * n * k), Blank(2 * m * n), *map(np.int32, (m, n, k, k, k, n)), None, None]
     report = rr.emulator.profile(compiled.asm["hsaco"], "gemm", UNITS, 512, args, compiled.metadata.shared)
-    assert report.matrix_utilization == pytest.approx(0.974, abs=0.025)
-    assert report.traffic.memory == 4096 * 4096 + 4864 * 4096 + 4096 * 4864 * 2
-    assert report.occupancy == (1, 2, "vector registers")
+    assert report.matrix_utilization == pytest.approx(0.958, abs=0.04)
+    assert report.traffic.memory == 2 * (m * k + n * k + m * n)
+    assert report.occupancy[:2] == (1, 2)

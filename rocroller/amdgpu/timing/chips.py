@@ -17,16 +17,17 @@ class Chip(NamedTuple):
     """Bandwidths are peaks, in bytes per cycle at the peak clock."""
 
     name: str
-    memory_bandwidth: float  # of the whole chip
-    l2_bandwidth: float  # for each compute unit
-    lds_unit: int  # in which LDS is allocated
+    memory_bandwidth: float  # data sheets: of the whole chip
+    l2_bandwidth: float  # assumed: a compute unit's part of 16 or 32 channels, each of 128 bytes
+    line: int  # Gluon: the L1 takes as long over a part of a line as over all of it. assumed for gfx90a
+    loads_in_flight: int  # Gluon: the bytes of the L1, and of a queue of twelve 1 KiB loads before it
+    lds_unit: int  # guide: in which LDS is allocated
 
 
-# data sheets: memory bandwidths and clocks. assumed: the L2 channels, at 128 bytes a cycle. guide: the units of LDS
-CHIPS = {
-    "gfx90a": Chip("one die of an MI250X", 1.6e12 / 1.7e9, 32 * 128 / 110, 512),
-    "gfx942": Chip("MI300X", 5.3e12 / 2.1e9, 16 * 128 / 38, 512),
-    "gfx950": Chip("MI355X", 8.0e12 / 2.4e9, 16 * 128 / 32, 1280),
+CHIPS = {  # data sheets, and as above
+    "gfx90a": Chip("one die of an MI250X", 1.6e12 / 1.7e9, 32 * 128 / 110, 64, 28 << 10, 512),
+    "gfx942": Chip("MI300X", 5.3e12 / 2.1e9, 16 * 128 / 38, 128, 44 << 10, 512),
+    "gfx950": Chip("MI355X", 8.0e12 / 2.4e9, 16 * 128 / 32, 128, 44 << 10, 1280),
 }
 
 

@@ -14,6 +14,7 @@ from heapq import heappop, heappush
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.machine import NO_WAIT
 from rocroller.amdgpu.targets import SIMDS
+from rocroller.amdgpu.timing.chips import CHIPS
 from rocroller.amdgpu.timing.lds import Banks, Port
 from rocroller.amdgpu.timing.work import Operation, Work
 
@@ -30,7 +31,8 @@ CAUSES = (
 )
 _MATRIX, _VECTOR, _SLOT, _LDS_QUEUE, _LDS_WAIT, _MEMORY_QUEUE, _MEMORY_WAIT, _SCALAR_WAIT, _BARRIER = range(len(CAUSES))
 WAITS = CAUSES[_LDS_QUEUE:]  # the causes that leave the wave's own SIMD idle
-MEMORY_QUEUE = 16  # assumed: vector memory instructions that may wait for the L1
+MEMORY_QUEUE = 12  # Gluon: vector memory instructions that may wait for the L1
+_FEWEST_MISSES = 1 / 64  # with fewer, vmcnt is the tighter limit
 
 
 class _Simd:
@@ -82,18 +84,27 @@ class Wave:
 
 
 class ComputeUnit:
-    """Runs workgroups in order, `resident` at a time. A sector takes `sector_cycles` of the path beyond the L1."""
+    """Runs workgroups in order, `resident` at a time.
 
-    def __init__(self, processor: str, works: Sequence[Work], resident: int, sector_cycles: float) -> None:
+    Of the sectors that waves ask of the L1, the share `misses` comes from beyond it, and each takes `sector_cycles` of
+    that path on average."""
+
+    def __init__(
+        self, processor: str, works: Sequence[Work], resident: int, sector_cycles: float, misses: float
+    ) -> None:
         self.banks = Banks()
         self.ports = [Port(self.banks, processor) for _ in range(SIMDS // 2)]
         self.simds = [_Simd(self.ports[n % len(self.ports)]) for n in range(SIMDS)]
         self.waves: list[Wave] = []
         self.cycles = self.l1_busy = 0
+        self.in_flight_busy = 0.0  # how long the loads' round trips would take with the L1 always full
         self.full_until = 0  # when a workgroup first ends with none to take its place
         self._sector_cycles = sector_cycles
         self._l1_queue = deque([0] * MEMORY_QUEUE, MEMORY_QUEUE)
         self._far_free = 0.0
+        # When each sector that is being loaded arrives, oldest first. The L1 can await only so many.
+        most_sectors = round(CHIPS[processor].loads_in_flight / costs.SECTOR / max(misses, _FEWEST_MISSES))
+        self._in_flight = deque([0] * most_sectors, most_sectors)
         self._waiting = deque(works)
         self._ready: list[tuple[int, int, int]] = []  # a heap of (cycle, -priority, wave)
         self._at_barrier: dict[int, list[Wave]] = {}  # by the first wave of the workgroup
@@ -199,6 +210,9 @@ class ComputeUnit:
 
     def _vector_memory(self, wave: Wave, simd: _Simd, operation: Operation, now: int) -> int:
         room = max(self._l1_queue[0], wave.vm[1])  # vmcnt cannot count higher
+        loaded = 0 if operation.data_dwords else operation.first
+        if loaded:
+            room = max(room, self._in_flight[loaded - 1])
         if max(room, simd.memory_slot) > now:
             wave.cause = _MEMORY_QUEUE if room > now else _SLOT
             return max(room, simd.memory_slot)
@@ -209,6 +223,8 @@ class ComputeUnit:
         self._far_free = max(self._far_free, now) + operation.first * self._sector_cycles
         done = max(self._l1_queue[-1], round(self._far_free)) + costs.VECTOR_MEMORY_LATENCY
         wave.vm.append(max(done, wave.vm[-1]))
+        self._in_flight.extend([done] * loaded)
+        self.in_flight_busy += loaded / len(self._in_flight) * costs.VECTOR_MEMORY_LATENCY
         if operation.second:
             self.banks.serve(now, operation.second)
         return 0

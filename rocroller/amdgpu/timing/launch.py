@@ -38,7 +38,7 @@ class Timeline(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """Bytes, for the whole launch, in whole sectors."""
+    """Bytes, for the whole launch, in whole lines at the L1 and whole sectors beyond it."""
 
     l1: int  # all that waves ask for
     l2: int  # each workgroup fetches a sector once
@@ -214,7 +214,7 @@ def model_launch(sample: Sample) -> KernelProfile:
 
     resident = sample.occupancy.workgroups
     queue, operations = _queue(works, share, resident), np.array(works[0].operations, np.int64).T
-    unit = ComputeUnit(sample.processor, queue, resident, sector_cycles)
+    unit = ComputeUnit(sample.processor, queue, resident, sector_cycles, traffic.l2 / max(traffic.l1, 1))
     timelines = [_timeline(wave, queue, operations) for wave in unit.waves]
     simulated = sum(len(line.starts) for line in timelines)
     is_complete = len(queue) == share
@@ -224,6 +224,7 @@ def model_launch(sample: Sample) -> KernelProfile:
         "vector units": scale * max(simd.vector_busy for simd in unit.simds),
         "LDS": scale * max(unit.banks.busy, *(port.busy for port in unit.ports)),
         "L1 cache": scale * unit.l1_busy,
+        "loads in flight": scale * unit.in_flight_busy,
         "L2 bandwidth": l2_cycles * share / workgroups,
         "memory bandwidth": traffic.memory / chip.memory_bandwidth,
     }

@@ -33,14 +33,18 @@ class BankMap(NamedTuple):
     requests: NDArray[np.int64]  # over (..., phase, bank)
     lanes: NDArray[np.int64]  # over (phase, dword): the lane that wants each dword
     banks: NDArray[np.int64]  # over (..., phase, dword): the bank that has it, or -1 if the lane is idle
+    misaligned: NDArray[np.int64]  # over (...): the lanes of misaligned accesses. Gluon: they go one at a time
 
     @property
     def cycles(self) -> Any:
-        return np.maximum(self.requests.max(axis=-1), 1).sum(axis=-1)
+        return np.maximum(np.maximum(self.requests.max(axis=-1), 1).sum(axis=-1), self.misaligned)
 
     @property
     def conflicts(self) -> Any:
         return self.cycles - len(self.lanes)
+
+    def of_wave(self, wave: tuple[Any, ...]) -> BankMap:
+        return BankMap(self.requests[wave], self.lanes, self.banks[wave], self.misaligned[wave])
 
 
 def _phases(row: Row) -> BankPhases:
@@ -53,7 +57,8 @@ def _phases(row: Row) -> BankPhases:
 
 def bank_map(row: Row, accesses: Sequence[Access]) -> BankMap:
     """ds_read2 and ds_write2 make two accesses. Lanes that want the same dword share a request, except in an atomic."""
-    phases, width = _phases(row), max(costs.access_bytes(row) // 4, 1)
+    phases, size = _phases(row), costs.access_bytes(row)
+    width = max(size // 4, 1)
     lanes = np.repeat(phases.groups, width, axis=1)
     within = np.arange(lanes.shape[1]) % width
     dwords = np.concatenate([np.where(on[..., lanes], at[..., lanes] // 4 + within, -1) for at, on in accesses], -2)
@@ -62,7 +67,9 @@ def bank_map(row: Row, accesses: Sequence[Access]) -> BankMap:
     origins = phases.banks * np.arange(asked[..., 0].size).reshape(*asked.shape[:-1], 1)
     requests = np.bincount((origins + asked % phases.banks)[counts], minlength=origins.size * phases.banks)
     banks = np.where(dwords < 0, -1, dwords % phases.banks)
-    return BankMap(requests.reshape(*asked.shape[:-1], -1), np.tile(lanes, (len(accesses), 1)), banks)
+    alignment = 16 if size == 12 else size
+    misaligned = np.asarray(sum(((at % alignment != 0) & on).any(axis=-1) * on.sum(axis=-1) for at, on in accesses))
+    return BankMap(requests.reshape(*asked.shape[:-1], -1), np.tile(lanes, (len(accesses), 1)), banks, misaligned)
 
 
 class Banks:

@@ -14,6 +14,7 @@ from rocroller.amdgpu import costs
 from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.targets import WAVE
+from rocroller.amdgpu.timing.chips import CHIPS
 from rocroller.amdgpu.timing.lds import Access, BankMap, bank_map
 
 Integers = NDArray[np.integer[Any]]
@@ -38,7 +39,7 @@ class Operation(NamedTuple):
 
     VALU, MATRIX      cycles of the vector unit; cycles of the matrix unit
     LDS               cycles of the bus; cycles of the banks
-    VECTOR_MEMORY     sectors touched; cycles of the LDS banks, for a load to LDS
+    VECTOR_MEMORY     sectors of the lines that it touches; cycles of the LDS banks, for a load to LDS
     WAIT              the limits of vmcnt and lgkmcnt
     PRIORITY          the priority
     """
@@ -47,7 +48,7 @@ class Operation(NamedTuple):
     issue: int
     first: int
     second: int
-    data_dwords: int  # that it sends to LDS
+    data_dwords: int  # that each lane sends
     conflicts: int  # cycles of the banks beyond the fewest possible
     address: int
 
@@ -68,7 +69,7 @@ def _operation(instruction: Instruction) -> Operation:
         first, second = instruction.modifier("vmcnt"), instruction.modifier("lgkmcnt")
     elif kind == PRIORITY:
         first = instruction.operands[0] & 3
-    data_dwords = costs.lds_data_dwords(row) if kind == LDS else 0
+    data_dwords = costs.lds_data_dwords(row) if kind in (LDS, VECTOR_MEMORY) else 0
     return Operation(kind, costs.issue_cycles(instruction), first, second, data_dwords, 0, instruction.address)
 
 
@@ -157,7 +158,7 @@ class Recorder:
             self._add_variant(key, cycles, lambda cycles: plain._replace(second=cycles, conflicts=cycles - phases))
             worst, before = np.unravel_index(cycles.argmax(), cycles.shape), self.bank_maps.get(instruction.address)
             if before is None or cycles[worst] > before.cycles:
-                self.bank_maps[instruction.address] = BankMap(banks.requests[worst], banks.lanes, banks.banks[worst])
+                self.bank_maps[instruction.address] = banks.of_wave(worst)
         self._steps.append(self._variant_of[key])
 
     def memory(self, instruction: Instruction, accesses: Sequence[Access], size: int) -> None:
@@ -174,7 +175,9 @@ class Recorder:
         for touched, trait in (self._loaded, "load"), (self._stored, "store"):
             if trait in instruction.row.traits:
                 touched.add(sectors, distinct)
-        self._through_l1(instruction, distinct.sum(axis=2))
+        in_a_line = CHIPS[instruction.row.processor].line // costs.SECTOR
+        lines = np.count_nonzero(np.diff(sectors // in_a_line, prepend=-1), axis=2)
+        self._through_l1(instruction, lines * in_a_line)
 
     def scratch(self, instruction: Instruction) -> None:
         """The hardware interleaves the lanes' scratch, so an access is taken to be contiguous and to stay in the L1."""

@@ -182,12 +182,13 @@ def _bank_maps(launch: KernelProfile) -> Iterator[str]:
         yield " A cell counts the different dwords asked for, and a phase takes as many cycles as its largest."
         yield " Point at a cell for its lanes.</p>"
     for instruction, banks in list(examples.values())[:_MOST_BANK_MAPS]:
-        verdict = f"<b class=conflict>{banks.conflicts} lost</b>" if banks.conflicts else "no conflict"
+        why = " because it is misaligned" if banks.misaligned else ""
+        verdict = f"<b class=conflict>{banks.conflicts} lost{why}</b>" if banks.conflicts else "no conflict"
         yield f"<figure class=map><figcaption><code>{escape(instruction_text(instruction, launch.processor))}</code>"
         yield f" at {escape(place_of(instruction))}: "
         yield f"{banks.cycles} cycles, {verdict}</figcaption><table class=banks><tr>"
         yield from (f"<th>{bank if bank % 4 == 0 else ''}" for bank in range(banks.requests.shape[1]))
-        for requests, lanes, banks_of_lanes in zip(*banks, strict=True):
+        for requests, lanes, banks_of_lanes in zip(banks.requests, banks.lanes, banks.banks, strict=True):
             yield "<tr>"
             for bank, count in enumerate(requests.tolist()):
                 asking = ", ".join(map(str, lanes[banks_of_lanes == bank]))

@@ -13,11 +13,9 @@ from typing import Any
 import numpy as np
 
 from rocroller.amdgpu import costs
-from rocroller.amdgpu.descriptor import scalar_registers, vector_registers
 from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Code
 from rocroller.amdgpu.registers import FIRST_VGPR
-from rocroller.amdgpu.timing.chips import occupancy
 from rocroller.amdgpu.timing.launch import Sample
 from rocroller.amdgpu.timing.lds import Access
 from rocroller.amdgpu.timing.work import Recorder
@@ -102,22 +100,17 @@ class _Tracer(Launch):
         self._skipped_waits = self._follows_blanks = False
 
     def sample(self) -> Sample | None:
-        kernel, processor, size = self.program.kernel, self.program.processor, math.prod(self.dispatch.workgroup)
-        fit = occupancy(processor, size, vector_registers(kernel), scalar_registers(kernel), self.device.lds_bytes)
-        if not fit.workgroups:
-            cause = f"A workgroup of {size} lanes of {kernel.name} needs more {fit.limit} than {processor} has."
-            raise ResourceError.at(cause)
         if not self._chosen:
             return None
         self._run_chosen()
         return Sample(
-            kernel=kernel,
+            kernel=self.program.kernel,
             code=self._code(),
-            processor=processor,
+            processor=self.program.processor,
             workgroups=math.prod(self.dispatch.grid),
-            workgroup_size=size,
+            workgroup_size=math.prod(self.dispatch.workgroup),
             lds_bytes=self.device.lds_bytes,
-            occupancy=fit,
+            occupancy=self.occupancy,
             works=self._recorder.works(),
             bank_maps=self._recorder.bank_maps,
             arrays=[(r.start - _heap_offset(r), r.end - _heap_offset(r)) for r in self.device.memory.regions],
@@ -269,8 +262,8 @@ def _numbers(registers: int) -> Iterator[int]:
 
 
 def _heap_offset(region: Region) -> int:
-    """The host's heap puts an array at any multiple of 16 bytes. A GPU's would put it at the start of a sector."""
-    return region.start % costs.SECTOR & -16
+    """The host's heap puts an array at any multiple of 16 bytes. A GPU's would put it at a multiple of 256."""
+    return region.start & 0xF0
 
 
 def _is_blank(place: Space | Region) -> bool:
