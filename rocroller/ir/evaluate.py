@@ -11,7 +11,9 @@ import numpy as np
 from rocroller.ir import dtypes, expr
 from rocroller.ir.dtypes import Array
 from rocroller.ir.errors import CompilerBug
+from rocroller.ir.layouts import Arrangement
 from rocroller.ir.nodes import Buffer, Node, Program, Region, Role, Shape
+from rocroller.ir.plan import TensorMap
 
 _ATOMICS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -160,8 +162,33 @@ class Evaluator:
 
     _fill_padding = _to_shared
 
-    def _barrier(self, node: Node) -> None:
+    def _barrier(self, node: Node, *args: Any) -> None:
         """Every element moves in step here, so there is nothing to wait for."""
+
+    _close = _await_products = _signals = _await_signal = _barrier
+
+    def _ring(self, node: Node) -> list[Array | None]:
+        return [None] * int(node.attrs["stages"])
+
+    def _fill(self, node: Node, ring: list[Array], tile: Array) -> None:
+        ring[0] = tile
+
+    def _stage(self, node: Node, ring: list[Array]) -> Array:
+        return ring[self.host(node.attrs["trip"]) % len(ring)][tuple(map(slice, self.sizes(node.shape)))]
+
+    def _fetch(self, node: Node, ring: list[Array]) -> None:
+        if self.host(node.attrs["when"]):
+            first = [self.host(at) for at in node.attrs["index"]]
+            box = self.box(node.attrs["array"], node.args[0].attrs["arrangement"], first)
+            ring[self.host(node.attrs["trip"]) % len(ring)] = box
+
+    def box(self, array: TensorMap, arrangement: Arrangement, first: Sequence[int]) -> Array:
+        within, itemsize = np.indices(arrangement.shape), array.buffer.dtype.itemsize
+        offsets, active = np.full(arrangement.shape, self.host(array.offset)), np.ones(arrangement.shape, bool)
+        for axis, (extent, stride) in enumerate(zip(array.extents, (itemsize, *array.strides), strict=True)):
+            index = first[axis] + (within[arrangement.order[axis]] if axis < 2 else 0)
+            offsets, active = offsets + index * self.host(stride), active & (index < self.host(extent))
+        return self.memories[array.buffer.name].load(offsets // itemsize, active)
 
     def _dot(self, node: Node, a: Array, b: Array, c: Array) -> Any:
         wide = np.float64 if node.dtype in dtypes.FLOATS else node.dtype

@@ -14,7 +14,7 @@ from rocroller.ir import dtypes
 from rocroller.ir.dtypes import Array, DType
 from rocroller.ir.errors import CompilerBug
 from rocroller.ir.evaluate import Evaluator, Memory
-from rocroller.ir.layouts import Layout
+from rocroller.ir.layouts import Arrangement, Layout
 from rocroller.ir.nodes import Node
 from rocroller.ir.plan import Launch, Scalar
 
@@ -103,6 +103,29 @@ class _Workgroup(Evaluator):
             _matrices(c, instruction.d, accumulator),
         )
         return _as_value(d[:, *instruction.d.table].reshape(len(self.lanes), -1), node)
+
+    def _group_mma(self, node: Node, a: Array, b: Array, c: Array) -> Array:
+        scheme = node.attrs["scheme"]
+        dtype, (m, k), n = scheme.instruction.operand, scheme.a.shape, scheme.d.shape[1]
+        left, right = (
+            _matrices(x, scheme.a, dtype)[0] if arrangement is None else self.in_shared(arrangement, x, dtype)
+            for x, arrangement in zip((a, b), node.attrs["arrangements"], strict=True)
+        )
+        total = _matrices(c, scheme.d, dtypes.float32)[0]
+        return _as_value(
+            self._dot(node.copy(dtype=total.dtype), left[:m, :k], right[:k, :n], total)[scheme.d.table], node
+        )
+
+    def places(self, arrangement: Arrangement, address: Array, dtype: DType) -> Any:
+        return address[0] // dtype.itemsize + arrangement.offset(list(np.indices(arrangement.shape)))
+
+    def in_shared(self, arrangement: Arrangement, address: Array, dtype: DType) -> Any:
+        return self.shared.flat.view(dtype)[self.places(arrangement, address, dtype)]
+
+    def _bulk_load(self, node: Node, active: Array, to: Array, signal: Array, *first: Array) -> None:
+        if self.truth(active):
+            box = self.box(node.attrs["array"], node.attrs["arrangement"], [int(at[0]) for at in first])
+            self.shared.flat.view(box.dtype)[self.places(node.attrs["arrangement"], to, box.dtype)] = box
 
     def _shuffle_xor(self, node: Node, x: Array) -> Any:
         return x[self.lanes ^ node.attrs["mask"]]

@@ -137,7 +137,8 @@ class Layout:
 class Arrangement:
     """A tile in shared memory: rows along the first axis of `order`, cut into chunks that a swizzle permutes.
 
-    The place of a chunk in row r is xored with r // period % phases, for each of the periods."""
+    The place of a chunk in row r is xored with r // period % phases, for each of the periods. A swizzled tile is
+    stored in panels, each of them `phases` chunks wide."""
 
     shape: tuple[int, ...]
     order: tuple[int, ...]  # the axes, fastest first
@@ -149,19 +150,23 @@ class Arrangement:
         swizzle = f" xor({self.chunk}x{self.phases} by {list(self.periods)})" if self.periods else ""
         return f"{list(self.shape)} order{list(self.order)}{swizzle}"
 
+    @property
+    def span(self) -> int:
+        return self.chunk * self.phases
+
     @cached_property
     def _swizzle(self) -> CoordinateGraph:
         """From a row and an index along it to the offset, in elements."""
-        length, span = self.shape[self.order[0]] if self.shape else 1, self.chunk * self.phases
-        edges: list[Edge] = [Split(("along",), ("item", "place0", "span"), (self.chunk, self.phases, length // span))]
+        length, span = self.shape[self.order[0]] if self.shape else 1, self.span
+        if not self.periods:
+            return CoordinateGraph((Merge(("along", "row"), ("offset",), (1, length)),), ("offset",))
+        edges: list[Edge] = [Split(("along",), ("item", "place0", "panel"), (self.chunk, self.phases, length // span))]
         for n, period in enumerate(self.periods):
             edges.append(Split(("row",), (f"repeat{n}", f"phase{n}", f"cycle{n}"), (period, self.phases, 1)))
             edges.append(Xor((f"place{n}", f"phase{n}"), (f"place{n + 1}",)))
-        edges.append(
-            Merge(("item", f"place{len(self.periods)}", "span", "row"), ("offset",), (1, self.chunk, span, length))
-        )
-        plain = (Merge(("along", "row"), ("offset",), (1, length)),)
-        return CoordinateGraph(tuple(edges) if self.periods else plain, ("offset",))
+        digits = "item", f"place{len(self.periods)}", "row", "panel"
+        edges.append(Merge(digits, ("offset",), (1, self.chunk, span, self.size // length * span)))
+        return CoordinateGraph(tuple(edges), ("offset",))
 
     @cached_property
     def graph(self) -> CoordinateGraph:

@@ -192,6 +192,14 @@ FROM_SHARED = _declare("from_shared", Effect.READS, "index when")  # (copy): lik
 FILL_PADDING = _declare("fill_padding", attributes="axis")  # (tile): with zeros past its end along the axis
 BARRIER = _declare("barrier", Effect.WRITES, "orders_global")  # shared accesses are ordered; global ones on request
 
+# A ring holds copies of one tile for `stages` trips of a loop. The pass that makes it places the barriers for its writes.
+RING = _declare("ring", Effect.READS, "arrangement stages has_signals shared_bytes")
+STAGE = _declare("stage", Effect.READS, "trip arrangement")  # (ring): that trip's copy, once it has arrived
+FILL = _declare("fill", Effect.WRITES)  # (ring of one stage, tile)
+FETCH = _declare("fetch", Effect.WRITES, "trip buffer array index when")  # (ring): the box of a TensorMap at an index
+CLOSE = _declare("close", Effect.WRITES)  # (*rings with signals): nothing more will be fetched
+AWAIT_PRODUCTS = _declare("await_products", Effect.WRITES, "pending")  # all but the latest few deferred DOTs are done
+
 # The lane program: one lane's scalars, and vectors of shape (n,) of 32-bit words. Also there: CONSTANT, the primitive
 # elementwise operations on scalars, BARRIER, and WHILE and BRANCH, whose conditions are the same in a whole workgroup.
 
@@ -215,3 +223,9 @@ GLOBAL_STORE = _declare("global_store", Effect.WRITES, "buffer immediate")  # (u
 GLOBAL_ATOMIC = _declare("global_atomic", Effect.WRITES, "buffer immediate kind")  # (the same, then expected for cas)
 SHARED_LOAD = _declare("shared_load", Effect.READS, "immediate instruction")  # (int32 address); a SharedRead or None
 SHARED_STORE = _declare("shared_store", Effect.WRITES, "immediate")  # (int32 address, value)
+
+# For targets with a group instruction or a copy engine. Operands in shared memory are given by their int32 address.
+GROUP_MMA = _declare("group_mma", Effect.WRITES, "scheme arrangements in_place")  # (a, b, c): done at AWAIT_PRODUCTS
+SIGNALS = _declare("signals", Effect.WRITES, "addresses is_opening")  # begins or ends their life in shared memory
+BULK_LOAD = _declare("bulk_load", Effect.WRITES, "buffer array arrangement")  # (active, to, signal, *int32 index)
+AWAIT_SIGNAL = _declare("await_signal", Effect.WRITES)  # (signal, int32 parity of the loads that it counted before)

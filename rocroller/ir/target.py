@@ -25,6 +25,38 @@ class MatrixInstruction(NamedTuple):
         return self.name
 
 
+class GroupInstruction(NamedTuple):
+    """d += a @ b across several waves, in the background, with b in shared memory and a there or in registers.
+
+    Each wave holds the fragments of `fragment`, side by side for as many columns as there are."""
+
+    name: str
+    operand: DType
+    threads: int
+    rows: int
+    most_columns: int
+    depth: int
+    fragment: MatrixInstruction
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class GroupScheme(NamedTuple):
+    """How a workgroup multiplies two tiles with a group instruction."""
+
+    instruction: GroupInstruction
+    groups: tuple[int, int]  # along m, the fastest, and along n
+    repeats: int  # instructions of one group along m
+    columns: int  # of one group
+    steps: int  # instructions along k
+    a: Layout
+    d: Layout
+
+    def __repr__(self) -> str:
+        return f"{self.instruction}[{self.repeats}, {self.columns} columns, {self.steps}] in {list(self.groups)} groups"
+
+
 class SharedRead(NamedTuple):
     """A read of shared memory in which lanes fetch for each other.
 
@@ -68,6 +100,8 @@ class Target:
     primitives: frozenset[tuple[Op, DType]]  # elementwise operations, by the type of their last operand
     casts: frozenset[tuple[DType, DType]]  # from, to
     atomics: frozenset[tuple[str, DType]]
+    group_instructions: tuple[GroupInstruction, ...] = ()
+    has_copy_engine: bool = False  # that fetches a box of a TensorMap into shared memory
 
     def __repr__(self) -> str:
         return self.name

@@ -9,7 +9,7 @@ from rocroller.ir import ops
 from rocroller.ir.nodes import Node, Program, Region
 
 _UNREMARKABLE = {"when": 1, "immediate": 0, "instruction": None}
-_GIVES_NOTHING = (ops.STORE, ops.BIND, ops.BARRIER, ops.GLOBAL_STORE, ops.SHARED_STORE)
+_WRITE_AND_GIVE = (ops.ATOMIC, ops.GLOBAL_ATOMIC, ops.GROUP_MMA)
 
 
 def format_program(program: Program) -> str:
@@ -41,7 +41,8 @@ class _Printer:
             yield f"{indent}yield {self.names(region.yields)}"
 
     def node(self, node: Node) -> str:
-        defined = self.definitions(node.results if node.regions or node.op in _GIVES_NOTHING else [node])
+        gives_nothing = node.op is ops.BIND or (node.op.effect is ops.Effect.WRITES and node.op not in _WRITE_AND_GIVE)
+        defined = self.definitions(node.results if node.regions or gives_nothing else [node])
         operands = [self.names(node.args)] if node.args else []
         operands += [f"{name}={value}" for name, value in node.attrs.items() if value != _UNREMARKABLE.get(name, ...)]
         text = f"{defined}{' = ' if defined else ''}{node.op}({', '.join(operands)})"

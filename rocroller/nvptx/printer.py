@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rocroller.ir import dtypes, ops
 from rocroller.ir.nodes import Buffer, Node, Region
-from rocroller.ir.plan import Launch
+from rocroller.ir.plan import Launch, Scalar, TensorMap
 from rocroller.nvptx.arithmetic import register_type, spelling
 from rocroller.nvptx.targets import TYPE_NAMES, WAVE
 
@@ -16,7 +16,7 @@ _ATOMICS = {"exchange": "exch.{b}", "cas": "cas.{b}", "and": "and.{b}", "or": "o
 Registers = list[str]
 
 
-def _braced(registers: Sequence[str]) -> str:
+def braced(registers: Sequence[str]) -> str:
     return "{" + ", ".join(registers) + "}"
 
 
@@ -34,7 +34,10 @@ class KernelPrinter:
         self.lines: list[str] = []
         self.counts: Counter[str] = Counter()
         self.registers: dict[Node, Registers] = {}
-        self.pointers: dict[Buffer, str] = {}
+        self.pointers: dict[Buffer | TensorMap, str] = {}
+        self.preamble: list[str] = []
+        self.known: dict[str, str] = {}  # registers that the preamble sets
+        self.before_waiting: list[str] = []  # printed before the next barrier or change of control
         self.labels = 0
         self.used = {arg for node in self.region.walk() for arg in node.args}
         self.used.update(value for node in self.region.walk() for region in node.regions for value in region.yields)
@@ -42,17 +45,23 @@ class KernelPrinter:
     def text(self) -> str:
         launch, parameters = self.launch, []
         for place, argument in enumerate(launch.arguments):
-            kind = "b64" if isinstance(argument, Buffer) else register_type(argument.dtype)
-            parameters.append(f"  .param .{kind} argument{place}")
+            name = f"argument{place}"
+            if isinstance(argument, Scalar):
+                parameters.append(f"  .param .{register_type(argument.dtype)} {name}")
+                continue
+            pointer = self.pointers[argument] = self.new("b64")
             if isinstance(argument, Buffer):
-                pointer = self.pointers[argument] = self.new("b64")
-                self.lines += f"ld.param.b64 {pointer}, [argument{place}];", f"cvta.to.global.u64 {pointer}, {pointer};"
+                parameters.append(f"  .param .b64 {name}")
+                self.preamble += f"ld.param.b64 {pointer}, [{name}];", f"cvta.to.global.u64 {pointer}, {pointer};"
+            else:
+                parameters.append(f"  .param .align 64 .b8 {name}[128]")
+                self.preamble += f"mov.b64 {pointer}, {name};", f"cvta.param.u64 {pointer}, {pointer};"
         self.shared = self.new("b32")
         self.lines.append(f"mov.u32 {self.shared}, lds;")
         self.run(self.region)
         declarations = [f".reg .{kind} {_PREFIXES[kind]}<{count}>;" for kind, count in self.counts.items()]
         head = f".visible .entry {launch.kernel}(\n" + ",\n".join(parameters) + f"\n)\n.reqntid {launch.workgroup}\n{{"
-        return "\n  ".join([head, *declarations, *self.lines, "ret;"]) + "\n}\n"
+        return "\n  ".join([head, *declarations, *self.preamble, *self.lines, "ret;"]) + "\n}\n"
 
     def new(self, kind: str) -> str:
         self.counts[kind] += 1
@@ -63,10 +72,10 @@ class KernelPrinter:
 
     def define(self, node: Node) -> str:
         registers = self.registers[node] = self.like(node)
-        return _braced(registers) if node.shape else registers[0]
+        return braced(registers) if node.shape else registers[0]
 
     def of(self, node: Node) -> str:
-        return _braced(self.registers[node]) if node.shape else self.registers[node][0]
+        return braced(self.registers[node]) if node.shape else self.registers[node][0]
 
     def run(self, region: Region) -> None:
         registers = self.registers
@@ -75,7 +84,14 @@ class KernelPrinter:
                 form = spelling(node.op, node.args[-1].dtype, node.dtype)
                 self.lines.append(form.format(self.define(node), *[registers[arg][0] for arg in node.args]))
             else:
+                if node.regions or node.op is ops.BARRIER:
+                    self.settle()
                 getattr(self, "_" + node.op.name)(node)
+        self.settle()
+
+    def settle(self) -> None:
+        self.lines += self.before_waiting
+        self.before_waiting = []
 
     # Values
 
@@ -97,14 +113,14 @@ class KernelPrinter:
         for arg in node.args:
             if arg.dtype.itemsize == 8:
                 words += self.new("b32"), self.new("b32")
-                self.lines.append(f"mov.b64 {_braced(words[-2:])}, {self.of(arg)};")
+                self.lines.append(f"mov.b64 {braced(words[-2:])}, {self.of(arg)};")
             else:
                 words.append(self.of(arg))
 
     def _extract(self, node: Node) -> None:
         words = self.registers[node.args[0]][node.attrs["word"] :]
         if node.dtype.itemsize == 8:
-            self.lines.append(f"mov.b64 {self.define(node)}, {_braced(words[:2])};")
+            self.lines.append(f"mov.b64 {self.define(node)}, {braced(words[:2])};")
         else:
             self.registers[node] = words[:1]
 
@@ -112,17 +128,17 @@ class KernelPrinter:
         items = [self.of(arg) for arg in node.args]
         if len(items) == 4:
             halves = self.new("b32"), self.new("b32")
-            self.lines += [f"mov.b32 {half}, {_braced(items[2 * n : 2 * n + 2])};" for n, half in enumerate(halves)]
+            self.lines += [f"mov.b32 {half}, {braced(items[2 * n : 2 * n + 2])};" for n, half in enumerate(halves)]
             self.lines.append(f"prmt.b32 {self.define(node)}, {halves[0]}, {halves[1]}, 0x6420;")
         elif all(arg.op is ops.CAST and arg.args[0].dtype == dtypes.float32 for arg in node.args):
             low, high = (self.of(arg.args[0]) for arg in node.args)
             self.lines.append(f"cvt.rn.{TYPE_NAMES[node.args[0].dtype]}x2.f32 {self.define(node)}, {high}, {low};")
         else:
-            self.lines.append(f"mov.b32 {self.define(node)}, {_braced(items)};")
+            self.lines.append(f"mov.b32 {self.define(node)}, {braced(items)};")
 
     def _unpack(self, node: Node) -> None:
         byte, halves = node.attrs["item"] * node.dtype.itemsize, [self.new("b16"), self.new("b16")]
-        self.lines.append(f"mov.b32 {_braced(halves)}, {self.of(node.args[0])};")
+        self.lines.append(f"mov.b32 {braced(halves)}, {self.of(node.args[0])};")
         self.registers[node] = [halves[byte // 2]]
         if byte % 2:
             self.lines.append(f"shr.u16 {self.define(node)}, {halves[byte // 2]}, 8;")
@@ -134,12 +150,12 @@ class KernelPrinter:
         operands = [self.registers[arg] for arg in node.args]
         results = self.registers[node] = self.like(node)
         if instruction.operand != dtypes.float64:
-            self.lines.append(f"{instruction.name} {', '.join(map(_braced, (results, *operands)))};")
+            self.lines.append(f"{instruction.name} {', '.join(map(braced, (results, *operands)))};")
             return
         sums = [self.new("b64") for _ in results[::2]]
-        self.lines += [f"mov.b64 {x}, {_braced(operands[2][2 * n : 2 * n + 2])};" for n, x in enumerate(sums)]
-        self.lines.append(f"{instruction.name} {', '.join(map(_braced, (sums, *operands[:2], sums)))};")
-        self.lines += [f"mov.b64 {_braced(results[2 * n : 2 * n + 2])}, {x};" for n, x in enumerate(sums)]
+        self.lines += [f"mov.b64 {x}, {braced(operands[2][2 * n : 2 * n + 2])};" for n, x in enumerate(sums)]
+        self.lines.append(f"{instruction.name} {', '.join(map(braced, (sums, *operands[:2], sums)))};")
+        self.lines += [f"mov.b64 {braced(results[2 * n : 2 * n + 2])}, {x};" for n, x in enumerate(sums)]
 
     def _shuffle_xor(self, node: Node) -> None:
         self.shuffle(node, "bfly", str(node.attrs["mask"]))

@@ -13,6 +13,7 @@ from rocroller.ir.target import (
     BASE_CASTS,
     BASE_PRIMITIVES,
     BankPhases,
+    GroupInstruction,
     MatrixInstruction,
     SharedRead,
     Target,
@@ -79,6 +80,16 @@ _SM_80 = Target(
     | {pair for a in _WIDE for b in (dtypes.float32, dtypes.float64) for pair in ((a, b), (b, a))},
     atomics=BASE_ATOMICS,
 )
-_SM_90 = replace(_SM_80, name="sm_90", compute_units=132, shared_bytes=227 << 10)
+_SM_90 = replace(
+    _SM_80,
+    name="sm_90",
+    compute_units=132,
+    shared_bytes=227 << 10,
+    group_instructions=tuple(
+        GroupInstruction("wgmma.mma_async.sync.aligned", operand, 4 * WAVE, 64, 256, 16, _mma(operand, 16, 16))
+        for operand in (dtypes.float16, dtypes.bfloat16)
+    ),
+    has_copy_engine=True,
+)
 
 TARGETS: dict[str, Target] = {target.name: target for target in (_SM_80, _SM_90)}

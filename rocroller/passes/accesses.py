@@ -51,15 +51,16 @@ class Indices:
 
     # Alignment
 
-    def is_multiple(self, x: Index, factor: int) -> bool:
-        return all(self._term_is_multiple(m, factor // gcd(factor, c)) for m, c in expr.terms_of(x).items())
+    def is_multiple(self, x: Index, factor: int, may_guard: bool = True) -> bool:
+        terms = expr.terms_of(x).items()
+        return all(self._term_is_multiple(atoms, factor // gcd(factor, c), may_guard) for atoms, c in terms)
 
-    def _term_is_multiple(self, atoms: tuple[Expr, ...], factor: int) -> bool:
+    def _term_is_multiple(self, atoms: tuple[Expr, ...], factor: int, may_guard: bool) -> bool:
         host = [atom for atom in atoms if self.facts.is_host(atom)]
         if factor == 1 or any(self._atom_is_multiple(atom, factor) for atom in atoms if atom not in host):
             return True
         product = expr.product(host)
-        return self.facts.holds(expr.zero(product % factor), f"{product} is a multiple of {factor}")
+        return may_guard and self.facts.holds(expr.zero(product % factor), f"{product} is a multiple of {factor}")
 
     def _atom_is_multiple(self, atom: Expr, factor: int) -> bool:
         if atom in self.ranges:
@@ -91,7 +92,7 @@ class Indices:
             all(self._is_even_mask(part, along, width) for part in expr.conjuncts(access.attrs["when"]))
             and self.is_multiple(access.shape[axis], width)
             and self.is_multiple(access.attrs["offset"] - along, width)
-            and self.facts.holds(expr.zero(_address_of(buffer) % (width * buffer.dtype.itemsize)), aligned)
+            and self.facts.holds(expr.zero(address_of(buffer) % (width * buffer.dtype.itemsize)), aligned)
         )
 
     def _is_even_mask(self, condition: Index, along: Var, width: int) -> bool:
@@ -121,7 +122,7 @@ class Indices:
             return False
         strides = [expr.slope(offset, positions[axis]) for axis in rows]
         gaps = [1 if stride is None else stride - access.shape[along] for stride in strides]
-        conditions = [*map(expr.zero, gaps), expr.zero(_address_of(buffer) % VECTOR_BYTES)]
+        conditions = [*map(expr.zero, gaps), expr.zero(address_of(buffer) % VECTOR_BYTES)]
         return (
             expr.free_variables([access.attrs["when"]]).isdisjoint(positions)
             and all(map(self.facts.is_host, gaps))
@@ -177,7 +178,7 @@ class Indices:
         return expr.total([expr.product(known[atom] for atom in atoms) * abs(c) for atoms, c in terms])
 
 
-def _address_of(buffer: Buffer) -> Index:
+def address_of(buffer: Buffer) -> Index:
     """As far as alignment goes."""
     return 0 if buffer.address is None else buffer.address
 

@@ -11,7 +11,9 @@ from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
 from rocroller.passes.layouts.choice import ACCESSES
+from rocroller.passes.shared_memory import storage_of
 
+_ORDERED_BY_THEIR_PASS = (ops.FILL, ops.FETCH)
 _COMMUTING = frozenset(ops.ATOMIC_KINDS) - {"exchange", "cas"}
 
 
@@ -37,8 +39,6 @@ def place_barriers(program: Program, context: Context) -> Program:
     aliasing = Aliasing(context.facts)
 
     def place(grid: Node, indices: Indices) -> Node:
-        if grid.attrs["workgroup"] == 1:
-            return grid
         return grid.copy(regions=(_Placer(aliasing).region(grid.regions[0], {})[0],))
 
     return map_kernels(program, context, place)
@@ -63,7 +63,10 @@ class _Placer:
                 node, pending = self.nested(node, pending)
                 body.append(node)
                 continue
-            shared = [_footprint(arg, False) for arg in node.args if "arrangement" in arg.attrs]
+            if node.op is ops.BARRIER:
+                pending = _without_shared(pending)
+            copies = [] if node.op in _ORDERED_BY_THEIR_PASS else [x for x in node.args if "arrangement" in x.attrs]
+            shared = [_footprint(storage_of(copy), node.op is ops.CLOSE) for copy in copies]
             shared += [_footprint(node, True)] if "address" in node.attrs else []
             is_global = node.op in ACCESSES and node.attrs["buffer"].role is not Role.STATUS
             orders_global = is_global and any(isinstance(x, _Global) and self.conflict(x, node) for x in pending)

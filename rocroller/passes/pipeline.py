@@ -13,7 +13,8 @@ from rocroller.passes.fusion.fuse import fuse
 from rocroller.passes.grids import flatten_grids
 from rocroller.passes.lanes.kernels import lower_to_lanes
 from rocroller.passes.layouts.assign import assign_layouts
-from rocroller.passes.loops import hoist_invariants, prefetch
+from rocroller.passes.loops import drop_ragged_trips, hoist_invariants
+from rocroller.passes.pipelining import pipeline_loops
 from rocroller.passes.products import accumulate_in_products, unbatch_products
 from rocroller.passes.shared_memory import allocate_shared
 from rocroller.passes.simplify import drop_dead_nodes, simplify
@@ -27,6 +28,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     fuse,
     flatten_grids,
     unbatch_products,
+    drop_ragged_trips,
     simplify,
     accumulate_in_products,
     separate_edges,
@@ -34,7 +36,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     expand_elementwise,
     drop_dead_nodes,
     hoist_invariants,
-    prefetch,
+    pipeline_loops,
     allocate_shared,
     place_barriers,
     lower_to_lanes,

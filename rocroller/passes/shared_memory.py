@@ -11,7 +11,7 @@ from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
 from rocroller.passes.simplify import count_uses
 
-_ALIGNMENT = 256  # a whole row of banks, so that a swizzle works as it was planned
+_ALIGNMENT = 1024  # after which every swizzle repeats
 _UNSHARED_BYTES = 8 << 10  # up to these, nothing is reused, since reuse costs a barrier
 
 
@@ -51,6 +51,11 @@ def allocate_shared(program: Program, context: Context) -> Program:
     return map_kernels(program, context, allocate)
 
 
+def storage_of(copy: Node) -> Node:
+    """The node that has a copy's address."""
+    return copy.args[0] if copy.op is ops.STAGE else copy
+
+
 def _lifetimes(body: Region) -> dict[Node, list[int]]:
     """The first and the last moment at which each node needs its memory."""
     lives: dict[Node, list[int]] = {}
@@ -65,7 +70,9 @@ def _lifetimes(body: Region) -> dict[Node, list[int]]:
             start = clock
             if "shared_bytes" in node.attrs and (node.op is not ops.ATOMIC or uses[node]):
                 lives[node] = [clock, clock]
-            copies = {arg for arg in node.args if "arrangement" in arg.attrs}.union(*map(visit, node.regions))
+            copies = {storage_of(arg) for arg in node.args if "arrangement" in arg.attrs}.union(
+                *map(visit, node.regions)
+            )
             for copy in copies:
                 if lives[copy][0] < start:  # a loop reads it on every trip
                     lives[copy][1] = clock

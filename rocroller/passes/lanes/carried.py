@@ -9,6 +9,7 @@ from rocroller.ir import ops
 from rocroller.ir.dtypes import DType, bool_, uint32
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node, parameter
+from rocroller.ir.target import MatrixInstruction
 from rocroller.passes.accesses import Indices, contiguous_axis
 from rocroller.passes.lanes.graph import LaneBuilder
 from rocroller.passes.lanes.memory import Tile
@@ -49,7 +50,7 @@ def packing_of(sources: Sequence[Node], layout: Layout, origins: dict[Node, Node
         while source in origins:
             source = origins[source]
         if source.op is ops.DOT and (instruction := source.attrs["scheme"].instruction):
-            count = instruction.d.slot_count
+            count = instruction.d.slot_count if isinstance(instruction, MatrixInstruction) else len(slots)
             groups = [list(slots[first : first + count]) for first in slots[::count]]
         elif source.op is ops.LOAD and (axis := contiguous_axis(source.attrs["offset"], source.shape)) is not None:
             width = indices.widest(source, axis, layout.run(axis))

@@ -56,13 +56,15 @@ class IndexLowering:
         self.thread: Index = Var("thread", 0, threads - 1) if threads > 1 else 0
         self.variables: dict[Expr, Node] = {Var("thread"): builder.emit(ops.WORKITEM_ID, (), int32)}
         self.varying: set[Expr] = {Var("thread")}
+        self.loop_variable: Var | None = None
         self._coordinates: dict[Expr, Var] = {}
         self._memo: dict[tuple[Index, DType], Node] = {}
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        counts = len(self._memo), len(self._coordinates)
+        counts, variable = (len(self._memo), len(self._coordinates)), self.loop_variable
         yield
+        self.loop_variable = variable
         forget_after(self._memo, counts[0])
         forget_after(self._coordinates, counts[1])
 
@@ -95,6 +97,10 @@ class IndexLowering:
     def by_thread(self, x: Index) -> tuple[Index, Index]:
         """The terms that differ between threads, and those that do not."""
         return expr.partition(x, lambda atoms: any(not self.varying.isdisjoint(atom.free) for atom in atoms))
+
+    def by_trip(self, x: Index) -> tuple[Index, Index]:
+        """The terms that change with each trip of the innermost counted loop, and those that do not."""
+        return expr.partition(x, lambda atoms: any(self.loop_variable in atom.free for atom in atoms))
 
     def type_for(self, *numbers: Index) -> DType:
         return int32 if all(map(self.indices.fits_int32, numbers)) else int64

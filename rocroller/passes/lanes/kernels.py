@@ -8,7 +8,7 @@ from rocroller.ir import expr, ops
 from rocroller.ir.dtypes import int32, int64
 from rocroller.ir.expr import Var
 from rocroller.ir.nodes import Buffer, Node, Program, Region
-from rocroller.ir.plan import Launch, Scalar
+from rocroller.ir.plan import Launch, Scalar, TensorMap
 from rocroller.passes.accesses import Indices
 from rocroller.passes.aliasing import written_by
 from rocroller.passes.context import Context
@@ -59,9 +59,9 @@ def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
     return Node(ops.KERNEL, attrs={"launch": launch}, line=grid.line, regions=(region,))
 
 
-def _take_arguments(region: Region) -> tuple[Buffer | Scalar, ...]:
+def _take_arguments(region: Region) -> tuple[TensorMap | Buffer | Scalar, ...]:
     """Make each number that the host computes an argument. The widest come first, so that none needs padding."""
-    buffers = dict.fromkeys(node.attrs["buffer"] for node in region.walk() if "buffer" in node.attrs)
+    buffers = dict.fromkeys(x.attrs[kind] for kind in ("array", "buffer") for x in region.walk() if kind in x.attrs)
     numbers = sorted((node for node in region.walk() if node.op is ops.NUMBER), key=lambda x: -x.dtype.itemsize)
     scalars: dict[Scalar, int] = {}
     for node in numbers:

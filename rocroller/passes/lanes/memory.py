@@ -36,6 +36,10 @@ def copy_number(layout: Layout, thread: Index) -> Index:
     return number
 
 
+def stage_offset(ring: Node, trip: Index) -> Index:
+    return trip % ring.attrs["stages"] * (ring.attrs["arrangement"].size * ring.dtype.itemsize)  # type: ignore[no-any-return]
+
+
 class MemoryLowering:
     def __init__(self, index: IndexLowering) -> None:
         self.index, self.b, self.target = index, index.b, index.b.target
@@ -76,6 +80,10 @@ class MemoryLowering:
         b, index, buffer = self.b, self.index, node.attrs["buffer"]
         dtype = int32 if index.indices.is_small(buffer) else int64
         varying, uniform = index.by_thread(offset)
+        stepping, steady = index.by_trip(uniform)
+        if stepping != 0 and min(expr.lowest(stepping), expr.lowest(steady)) >= 0:  # a loop's accesses share the step
+            constant = expr.terms_of(steady).get((), 0)
+            varying, uniform = varying + (steady - constant), stepping + constant
         immediate = expr.terms_of(uniform).get((), 0)
         immediate = immediate % _LARGEST_IMMEDIATE if immediate > 0 else 0
         uniform -= immediate
@@ -126,6 +134,17 @@ class MemoryLowering:
 
         return [fetched(distance) for distance in distances], address
 
+    def place_of(self, copy: Node) -> tuple[Node, int]:
+        """A copy's address: the part that changes from trip to trip, and the rest."""
+        if copy.op is not ops.STAGE:
+            return self.b.constant(0, int32), copy.attrs["address"]
+        ring = copy.args[0]
+        return self.index.value(stage_offset(ring, copy.attrs["trip"]), int32), ring.attrs["address"]
+
+    def address_of(self, copy: Node) -> Node:
+        moving, fixed = self.place_of(copy)
+        return self.b.pure(ops.ADD, (moving, self.b.constant(fixed, int32)), int32)
+
     def shared_addresses(
         self, copy: Node, layout: Layout, view: View, reads: bool
     ) -> tuple[list[tuple[list[int], Node, int]], Any]:
@@ -133,7 +152,7 @@ class MemoryLowering:
         arrangement: Arrangement = copy.attrs["arrangement"]
         itemsize, target = copy.dtype.itemsize, self.target
         plan = plan_access(arrangement, layout, view, itemsize, target.shared_reads if reads else (), target.wave)
-        table = plan.addresses
+        table, (moving, fixed) = plan.addresses, self.place_of(copy)
         bases: dict[Any, tuple[Node, int]] = {}  # instructions whose addresses differ by a constant share a register
         found = {}
         for number in range(len(plan.groups)) if table is None else table[0].argsort().tolist():
@@ -141,9 +160,12 @@ class MemoryLowering:
             pattern = number if table is None else (table[:, number] - start).tobytes()
             if pattern not in bases:
                 offset = offset_of(arrangement, layout, view, *plan.origin(self.index.thread, number))
-                bases[pattern] = self.index.value(offset * itemsize, int32), start
+                bases[pattern] = (
+                    self.b.pure(ops.ADD, (self.index.value(offset * itemsize, int32), moving), int32),
+                    start,
+                )
             base, base_start = bases[pattern]
-            found[number] = plan.groups[number], base, copy.attrs["address"] + (start - base_start) * itemsize
+            found[number] = plan.groups[number], base, fixed + (start - base_start) * itemsize
         return [found[number] for number in range(len(found))], plan.instruction
 
     def to_shared(self, node: Node, layout: Layout, tile: Tile) -> None:

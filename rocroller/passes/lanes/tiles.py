@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import product
 
 from rocroller.ir import expr, ops
-from rocroller.ir.dtypes import FLOATS, bool_
+from rocroller.ir.dtypes import bool_
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node, Region, parameter
+from rocroller.passes.lanes import products, rings
 from rocroller.passes.lanes.carried import Packing, packing_of
 from rocroller.passes.lanes.combining import Combiner
 from rocroller.passes.lanes.folding import constant_of
@@ -16,8 +16,8 @@ from rocroller.passes.lanes.graph import forget_after
 from rocroller.passes.lanes.indices import Frame, IndexLowering
 from rocroller.passes.lanes.memory import MemoryLowering, Tile
 from rocroller.passes.lanes.spans import SpanAccess
-from rocroller.passes.lanes.words import join, shuffled, split
-from rocroller.passes.layouts.schemes import Scheme, replicated
+from rocroller.passes.lanes.words import shuffled
+from rocroller.passes.layouts.schemes import replicated
 
 
 class TileLowering:
@@ -135,29 +135,22 @@ class TileLowering:
     def _barrier(self, node: Node) -> None:
         self.b.emit(ops.BARRIER, orders_global=node.attrs["orders_global"])
 
+    def _fill(self, node: Node) -> None:
+        ring, tile = node.args
+        self.memory.to_shared(ring, self.layout_of(tile), self.tiles[tile])
+
+    def _ring(self, node: Node) -> None:
+        rings.lower(node, self.memory)
+
+    _stage = _fetch = _close = _ring
+
     # Products, reductions and scans
 
     def _dot(self, node: Node) -> Tile:
-        scheme: Scheme = node.attrs["scheme"]
-        b, (rows, columns, depth), dtype = self.b, scheme.repeats, node.dtype
-        tiles = [self.tile(arg, layout) for arg, layout in zip(node.args, (scheme.a, scheme.b, scheme.d), strict=True)]
-        if scheme.instruction is None:
-            tiles[:2] = ([b.compute(ops.CAST, x, dtype=dtype) for x in tile] for tile in tiles[:2])
-        left, right, sums = (
-            [join(b, tile[first : first + len(tile) // count]) for first in range(0, len(tile), len(tile) // count)]
-            for tile, count in zip(tiles, (rows * depth, columns * depth, rows * columns), strict=True)
-        )
-        for k, m, n in product(range(depth), range(rows), range(columns)):
-            x, y, total = left[m * depth + k], right[n * depth + k], sums[m * columns + n]
-            if scheme.instruction:
-                args = (y, x, total) if scheme.swapped else (x, y, total)
-                total = b.emit(ops.MMA, args, total.dtype, total.shape, instruction=scheme.instruction)
-            elif dtype in FLOATS:
-                total = b.pinned(b.pure(ops.FMA, (x, y, total), dtype))
-            else:
-                total = b.pinned(b.pure(ops.ADD, (b.pure(ops.MULTIPLY, (x, y), dtype), total), dtype))
-            sums[m * columns + n] = total
-        return [item for total in sums for item in split(b, total, dtype, len(tiles[2]) // len(sums))]
+        return products.lower(node, self.tile, self.memory)
+
+    def _await_products(self, node: Node) -> None:
+        self.b.emit(ops.AWAIT_PRODUCTS, pending=node.attrs["pending"])
 
     def _reduce(self, node: Node) -> None:
         region, layout = node.regions[0], self.layout_of(node if node.layout else node.args[0])
@@ -236,7 +229,7 @@ class TileLowering:
         dtype = index.type_for(stop + step)
 
         def trip(*carried: Node) -> Sequence[Node]:
-            index.variables[variable] = carried[-1]
+            index.variables[variable], index.loop_variable = carried[-1], variable
             self.run(region, self.unpacked(packings, carried))
             following = index.value(variable + step, dtype)
             again = b.pure(ops.LESS, (following, index.value(stop, dtype)), bool_)

@@ -9,7 +9,7 @@ from rocroller.ir.dtypes import DType, bool_, uint8, uint16, uint32
 from rocroller.ir.nodes import Node, Shape
 from rocroller.passes.lanes.graph import LaneBuilder
 
-_WORD = [{"word": word} for word in range(256)]
+_WORD = [{"word": word} for word in range(1024)]
 _ITEM = [{"item": item} for item in range(4)]
 
 

@@ -10,13 +10,14 @@ from rocroller.ir.builder import Rewriter
 from rocroller.ir.expr import Index
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node, Program, Shape, parameter
+from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import VECTOR_BYTES, Indices
 from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
 from rocroller.passes.layouts.choice import ACCESSES, LayoutChoice, fastest_axis, kept_axes
 from rocroller.passes.layouts.exchanges import scratch_bytes
-from rocroller.passes.layouts.moves import choose_arrangement, register_move
-from rocroller.passes.layouts.schemes import replicated
+from rocroller.passes.layouts.moves import choose_arrangement, panelled, register_move
+from rocroller.passes.layouts.schemes import blocked, replicated
 from rocroller.passes.simplify import axis_map
 
 _SECTOR_BYTES = 32  # a wave that touches fewer adjacent bytes wastes memory transactions
@@ -102,16 +103,41 @@ class _Assigner(Rewriter):
     def product(self, node: Node) -> Node:
         scheme, body = self.choice.schemes[self.old], self.region.body
         first = len(body)
-        a, b = self.operand(node.args[0], scheme.a, 1), self.operand(node.args[1], scheme.b, 0)
-        # Both operands are written before either is read, so that one barrier serves them.
-        body[first:] = sorted(body[first:], key=lambda x: x.op is ops.FROM_SHARED or x is a or x is b)
+        if isinstance(scheme, GroupScheme):
+            a, b = self.group_operands(node.args[0], node.args[1], scheme)
+        else:
+            a, b = self.operand(node.args[0], scheme.a, 1), self.operand(node.args[1], scheme.b, 0)
+            # Both operands are written before either is read, so that one barrier serves them.
+            body[first:] = sorted(body[first:], key=lambda x: x.op is ops.FROM_SHARED or x is a or x is b)
         self.context.notes.append(f"{node.line}: multiplies {a.sizes} by {b.sizes} with {scheme}.")
         args = a, b, self.coerce(node.args[2], scheme.d)
         return self.add(node.copy(args=args, attrs={"scheme": scheme}, layout=scheme.d))
 
-    def operand(self, tile: Node, layout: Layout, summed: int) -> Node:
+    def group_operands(self, a: Node, b: Node, scheme: GroupScheme) -> tuple[Node, Node]:
+        """Copies in shared memory; but a stays in registers if it is there already."""
+        (m, k), n = scheme.a.shape, scheme.d.shape[1]
+        whole = expr.positions(2)
+        if a.layout is None or register_move(a.layout, scheme.a, whole, (a.sizes[0], k), self.target.wave):
+            a = self.operand(a, scheme.a, 1)
+        else:
+            a = self.panels(a, (m, k), 1, scheme.instruction.rows)
+        return a, self.panels(b, (k, n), 0, scheme.columns)
+
+    def panels(self, tile: Node, sizes: tuple[int, int], summed: int, unit: int) -> Node:
+        layout = tile.layout
+        if layout is None or layout.shape[summed] < sizes[summed]:
+            layout = blocked(sizes, self.choice.threads, (summed, 1 - summed), {})
+        tile = self.operand(tile, layout, summed, sizes[summed])
+        tile = tile if tile.layout else self.filled(tile, summed, layout)
+        along = max((summed, 1 - summed), key=lambda axis: (layout.run(axis), layout.run(axis, self.target.wave)))
+        shape = tuple(map(max, sizes, layout.shape))
+        arrangement = panelled(shape, along, tile.dtype.itemsize, 0 if along == summed else unit)
+        attrs = {"arrangement": arrangement, "shared_bytes": arrangement.size * tile.dtype.itemsize, "is_fixed": True}
+        return self.emit(ops.TO_SHARED, (tile,), tile.dtype, tile.shape, **attrs)
+
+    def operand(self, tile: Node, layout: Layout, summed: int, depth: int = 0) -> Node:
         """An operand's fragments, with zeros past its end along the axis that is summed."""
-        depth = layout.shape[summed]
+        depth = depth or layout.shape[summed]
         is_padded = tile.shape[summed] != depth
         fills_first = tile.layout is not None and tile.layout.shape[summed] >= depth
         if is_padded and fills_first and not is_zero_past_end(tile, summed):

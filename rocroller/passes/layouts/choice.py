@@ -16,9 +16,10 @@ from math import prod
 from rocroller.ir import expr, ops
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node, Region
+from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import VECTOR_BYTES, Indices, contiguous_axis
 from rocroller.passes.context import Context
-from rocroller.passes.layouts.schemes import Scheme, blocked, by_rows, product_scheme
+from rocroller.passes.layouts.schemes import Scheme, blocked, by_rows, group_scheme, product_scheme
 from rocroller.passes.layouts.workgroups import workgroup_size
 from rocroller.passes.simplify import axis_map
 
@@ -43,7 +44,7 @@ class LayoutChoice:
     def __init__(self, body: Region, indices: Indices, context: Context) -> None:
         self.indices, self.target = indices, context.target
         self.groups: dict[Node, _Group] = {}
-        self.schemes: dict[Node, Scheme] = {}
+        self.schemes: dict[Node, Scheme | GroupScheme] = {}
         nodes = list(body.walk())
         for node in nodes:
             self.enrol(node)
@@ -116,11 +117,15 @@ class LayoutChoice:
         is_chained = any(self.groups.get(node.args[0]) in results for node in products)
         for node in products:
             a, b, _ = node.args
-            scheme = product_scheme((*node.sizes, a.sizes[1]), a.dtype, self.threads, is_chained, self.target)  # type: ignore[arg-type]
+            sizes = node.sizes[0], node.sizes[1], a.sizes[1]
+            scheme = group_scheme(sizes, a.dtype, self.threads, self.target) or product_scheme(
+                sizes, a.dtype, self.threads, is_chained, self.target
+            )
             self.schemes[node] = scheme
             if node in self.groups:
                 self.spread(self.groups[node], scheme.d)
-            if not any(read.itemsize == a.dtype.itemsize for read in self.target.shared_reads):
+            transposes = any(read.itemsize == a.dtype.itemsize > 1 for read in self.target.shared_reads)
+            if isinstance(scheme, Scheme) and not transposes:
                 run = max(_SUMMED_RUN_BYTES // a.dtype.itemsize, 1)
                 self.mark_summed(a, 1, min(run, scheme.a.run(1)))
                 self.mark_summed(b, 0, min(run, scheme.b.run(0)))
@@ -139,9 +144,12 @@ class LayoutChoice:
     def is_staged(self, access: Node, padded: Sequence[int]) -> bool:
         """Whether an access does better as aligned vectors to or from shared memory."""
         import os
+
         itemsize = access.attrs["buffer"].dtype.itemsize
         mode = os.environ.get("STAGE", "narrow")
-        is_worthwhile = mode == "all" or (mode == "narrow" and (itemsize < 4 or sum(size > 1 for size in access.sizes) > 1))
+        is_worthwhile = mode == "all" or (
+            mode == "narrow" and (itemsize < 4 or sum(size > 1 for size in access.sizes) > 1)
+        )
         return (
             is_worthwhile
             and not self.schemes

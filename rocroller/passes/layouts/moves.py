@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from rocroller.ir.layouts import Arrangement, Layout
 from rocroller.ir.target import SharedRead, Target
 from rocroller.passes.accesses import VECTOR_BYTES
 
+_PANEL_ROWS = 8  # after which its swizzle repeats
 View = tuple[Index, ...]  # the source's index, in the positions of the result
 
 
@@ -177,10 +179,18 @@ def _cycles(access: SharedAccess, itemsize: int, is_read: bool, target: Target) 
 def _swizzles(plain: Arrangement, itemsize: int, row_bytes: int) -> Iterator[Arrangement]:
     length, rows = plain.shape[plain.order[0]], plain.size // plain.shape[plain.order[0]]
     chunk = max(VECTOR_BYTES // itemsize, 1)
-    phases = int(np.gcd(length // chunk, row_bytes // VECTOR_BYTES)) if length % chunk == 0 else 1
+    phases = gcd(length // chunk, row_bytes // VECTOR_BYTES) if length % chunk == 0 else 1
     for period in (1, 2, 4, 8) if phases > 1 else ():
         if period < rows and period not in plain.periods:
             yield Arrangement(plain.shape, plain.order, chunk, phases, (*plain.periods, period))
+
+
+def panelled(sizes: Sequence[int], along: int, itemsize: int, unit: int = 0) -> Arrangement:
+    """The arrangement that copy engines write and group instructions read. A panel's width divides `unit`."""
+    chunk, shape = VECTOR_BYTES // itemsize, [-(-size // _PANEL_ROWS) * _PANEL_ROWS for size in sizes]
+    shape[along] = -(-sizes[along] // (2 * chunk)) * 2 * chunk
+    phases = gcd(shape[along] // chunk, unit // chunk, _PANEL_ROWS)
+    return Arrangement(tuple(shape), (along, 1 - along), chunk, phases, (_PANEL_ROWS // phases,))
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rocroller.ir import dtypes
 from rocroller.ir.dtypes import DType
 from rocroller.ir.layouts import Digit, Layout
-from rocroller.ir.target import MatrixInstruction, Target
+from rocroller.ir.target import GroupScheme, MatrixInstruction, Target
 from rocroller.passes.accesses import VECTOR_BYTES
 
 _SEGMENT = 32  # adjacent elements that neighbouring lanes should cover, for whole memory transactions
@@ -70,6 +70,7 @@ class Scheme(NamedTuple):
     instruction: MatrixInstruction | None  # None: each lane multiplies and adds scalars
     swapped: bool  # the instruction computes the transpose, B.T @ A.T, which gives each lane a run along n
     repeats: tuple[int, int, int]  # m, n, k
+    together: int  # steps along k whose operands one access moves
     a: Layout
     b: Layout
     d: Layout
@@ -103,7 +104,9 @@ def _opened(digits: Sequence[Digit], axis: int, at: int, factor: int) -> list[Di
     return opened
 
 
-def product_scheme(sizes: tuple[int, int, int], operand: DType, threads: int, whole_rows: bool, target: Target) -> Scheme:
+def product_scheme(
+    sizes: tuple[int, int, int], operand: DType, threads: int, whole_rows: bool, target: Target
+) -> Scheme:
     """The scheme for tiles of at most (m, n, k). `whole_rows` keeps each row of the result within one wave if it can."""
     instruction = matrix_instruction(operand, threads, target)
     a, b, d = instruction[2:] if instruction else _outer_product(gcd(threads, target.wave))
@@ -148,4 +151,25 @@ def product_scheme(sizes: tuple[int, int, int], operand: DType, threads: int, wh
         return Layout.of(2, slots + [digit for role in "knm" for digit in repeated.get(role, ())], lanes)
 
     repeats = repeats_m, repeats_n, repeats_k
-    return Scheme(instruction, swapped, repeats, tiled(a, "mk"), tiled(b, "kn"), tiled(d, "mn"))
+    return Scheme(instruction, swapped, repeats, widen_k, tiled(a, "mk"), tiled(b, "kn"), tiled(d, "mn"))
+
+
+def group_scheme(sizes: tuple[int, int, int], operand: DType, threads: int, target: Target) -> GroupScheme | None:
+    """The scheme with a group instruction, if the target has one and the tiles are tall enough for it."""
+    instruction = next((row for row in target.group_instructions if row.operand == operand), None)
+    if instruction is None or threads % instruction.threads or 2 * sizes[0] <= instruction.rows:
+        return None
+    groups, parts, one = threads // instruction.threads, _cdiv(sizes[0], instruction.rows), instruction.fragment
+    along_m = gcd(groups, parts)
+    along_n, repeats, steps = groups // along_m, parts // along_m, _cdiv(sizes[2], instruction.depth)
+    columns = _cdiv(sizes[1], along_n * instruction.depth) * instruction.depth
+    if columns > instruction.most_columns:
+        return None
+    rows, unit = one.d.shape
+    waves = Digit(0, instruction.rows // rows, rows), Digit(0, along_m, instruction.rows * repeats)
+    down = Digit(0, repeats, instruction.rows)
+    a_slots = *one.a.slots, Digit(1, steps, instruction.depth), down
+    a = Layout.of(2, a_slots, (*one.a.threads, *waves, Digit(None, along_n)))
+    d_slots = *one.d.slots, Digit(1, columns // unit, unit), down
+    d = Layout.of(2, d_slots, (*one.d.threads, *waves, Digit(1, along_n, columns)))
+    return GroupScheme(instruction, (along_m, along_n), repeats, columns, steps, a, d)

@@ -1,0 +1,54 @@
+"""A tile's product as a lane's matrix instructions, or multiplications and additions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import product
+
+from rocroller.ir import ops
+from rocroller.ir.dtypes import FLOATS
+from rocroller.ir.layouts import Layout
+from rocroller.ir.nodes import Node
+from rocroller.ir.target import GroupScheme
+from rocroller.passes.lanes.graph import LaneBuilder
+from rocroller.passes.lanes.memory import MemoryLowering, Tile
+from rocroller.passes.lanes.words import join, split
+from rocroller.passes.layouts.schemes import Scheme
+
+
+def lower(node: Node, tile: Callable[[Node, Layout], Tile], memory: MemoryLowering) -> Tile:
+    b, scheme, (left, right, total) = memory.b, node.attrs["scheme"], node.args
+    if not isinstance(scheme, GroupScheme):
+        return _by_waves(b, scheme, tile(left, scheme.a), tile(right, scheme.b), tile(total, scheme.d))
+    arrangements = left.attrs.get("arrangement"), right.attrs["arrangement"]
+    a = memory.address_of(left) if arrangements[0] else join(b, tile(left, scheme.a))
+    c, is_deferred = join(b, tile(total, scheme.d)), "is_deferred" in node.attrs
+    attrs = {"scheme": scheme, "arrangements": arrangements, "in_place": is_deferred}
+    d = b.emit(ops.GROUP_MMA, (a, memory.address_of(right), c), c.dtype, c.shape, **attrs)
+    if not is_deferred:
+        b.emit(ops.AWAIT_PRODUCTS, pending=0)
+    return split(b, d, node.dtype, scheme.d.slot_count)
+
+
+def _by_waves(b: LaneBuilder, scheme: Scheme, *tiles: Tile) -> Tile:
+    (rows, columns, depth), dtype = scheme.repeats, tiles[2][0].dtype
+    if scheme.instruction is None:
+        tiles = tuple([b.compute(ops.CAST, x, dtype=dtype) for x in tile] for tile in tiles)
+    left, right, sums = (
+        [join(b, tile[first : first + len(tile) // count]) for first in range(0, len(tile), len(tile) // count)]
+        for tile, count in zip(tiles, (rows * depth, columns * depth, rows * columns), strict=True)
+    )
+    # This order keeps few operands in registers at once.
+    for first, m, step, n in product(
+        range(0, depth, scheme.together), range(rows), range(scheme.together), range(columns)
+    ):
+        x, y, total = left[m * depth + first + step], right[n * depth + first + step], sums[m * columns + n]
+        if scheme.instruction:
+            args = (y, x, total) if scheme.swapped else (x, y, total)
+            total = b.emit(ops.MMA, args, total.dtype, total.shape, instruction=scheme.instruction)
+        elif dtype in FLOATS:
+            total = b.pinned(b.pure(ops.FMA, (x, y, total), dtype))
+        else:
+            total = b.pinned(b.pure(ops.ADD, (b.pure(ops.MULTIPLY, (x, y), dtype), total), dtype))
+        sums[m * columns + n] = total
+    return [item for total in sums for item in split(b, total, dtype, len(tiles[2]) // len(sums))]
