@@ -5,6 +5,7 @@ A scalar is an array with an element per lane, and a vector has a row of words p
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from math import prod
 from typing import Any
 
@@ -155,6 +156,8 @@ class _Workgroup(Evaluator):
 
     def _global_atomic(self, node: Node, *args: Array) -> Array:
         memory, offsets, active = self.global_access(node, _size_in_bytes(node), args[:3])
+        memory = copy(memory)
+        memory.flat = memory.flat.view(node.dtype)
         return _as_value(memory.update(offsets, active, node.attrs["kind"], [x[:, None] for x in args[3:]]), node)
 
     def shared_access(self, node: Node, address: Array, size: int) -> tuple[Array, Array]:

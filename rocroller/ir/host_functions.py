@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rocroller.ir.dtypes import BY_NAME
+from rocroller.ir.product_costs import best_product_plan
 
 
 def division_shift(divisor: int) -> int:
@@ -43,6 +44,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "and": (lambda *conditions: functools.reduce(operator.and_, conditions), " and "),
     "division_multiplier": (division_multiplier, "division_multiplier({}, {})"),
     "division_shift": (division_shift, "division_shift({})"),
+    "best_product_plan": (best_product_plan, "best_product_plan({}, {}, {}, {}, {}, {}, {})"),
     "bit_length": (lambda x: int(x).bit_length(), "int({}).bit_length()"),
     # Python's operators and conversions, on numbers of any type
     "add": (operator.add, "({} + {})"),
@@ -79,6 +81,7 @@ NAMESPACE: dict[str, Any] = {
     "nan": math.nan,
     "division_multiplier": division_multiplier,
     "division_shift": division_shift,
+    "best_product_plan": best_product_plan,
     **{f"as_{name}": dtype.type for name, dtype in BY_NAME.items()},
 }
 

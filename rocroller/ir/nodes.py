@@ -159,6 +159,7 @@ class Buffer:
     strides: Shape
     address: Var | None = None
     label: str = ""  # what the user calls it
+    ends_in_zeros: bool = False  # each row holds zeros from where loads of it end to a whole number of vectors
 
     def __repr__(self) -> str:
         return self.name

@@ -90,7 +90,7 @@ class Indices:
         aligned = f"{buffer.label} is aligned to {width * buffer.dtype.itemsize} bytes"
         return (
             all(self._is_even_mask(part, along, width) for part in expr.conjuncts(access.attrs["when"]))
-            and self.is_multiple(access.shape[axis], width)
+            and ((buffer.ends_in_zeros and access.op is ops.LOAD) or self.is_multiple(access.shape[axis], width))
             and self.is_multiple(access.attrs["offset"] - along, width)
             and self.facts.holds(expr.zero(address_of(buffer) % (width * buffer.dtype.itemsize)), aligned)
         )

@@ -14,6 +14,7 @@ from rocroller.passes.grids import flatten_grids
 from rocroller.passes.lanes.kernels import lower_to_lanes
 from rocroller.passes.layouts.assign import assign_layouts
 from rocroller.passes.loops import drop_ragged_trips, hoist_invariants
+from rocroller.passes.operands import align_operands
 from rocroller.passes.pipelining import pipeline_loops
 from rocroller.passes.products import accumulate_in_products, unbatch_products
 from rocroller.passes.shared_memory import allocate_shared
@@ -25,6 +26,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     specialise_strides,
     choose_tiles,
     simplify,
+    align_operands,
     fuse,
     flatten_grids,
     unbatch_products,

@@ -18,7 +18,7 @@ from rocroller.passes.grids import map_kernels
 from rocroller.passes.lanes.rings import SIGNAL_BYTES
 from rocroller.passes.layouts.moves import panelled
 from rocroller.passes.loops import has_loop_through_shared, variables_of
-from rocroller.passes.simplify import axis_map, count_uses, drop_dead_nodes, through
+from rocroller.passes.simplify import as_load, count_uses, drop_dead_nodes
 from rocroller.passes.tensor_maps import box_of
 
 _REGISTER_STAGES = 2
@@ -147,7 +147,7 @@ class _Pipeliner(Rewriter):
     # By the copy engine
 
     def box(self, copy: Node, loop: Node) -> tuple[Arrangement, TensorMap, tuple[Index, ...]] | None:
-        load = _as_load(copy.args[0])
+        load = as_load(copy.args[0])
         axis = contiguous_axis(load.attrs["offset"], load.shape) if load else None
         if load is None or axis is None or len(load.shape) != 2:
             return None
@@ -220,18 +220,6 @@ def _of_trip(load: Node, loop: Node, start: Index) -> Node:
     if expr.minimum(step, stop - variable) not in load.shape:
         load = load.with_attrs(when=expr.all_of([load.attrs["when"], expr.less(variable, stop)]))
     return load.map_expressions(lambda x: expr.substitute(x, {variable: start})).copy()
-
-
-def _as_load(tile: Node) -> Node | None:
-    """One load that gives a tile, if the tile is only a load with its axes moved."""
-    if tile.op is ops.LOAD:
-        return tile
-    axes = axis_map(tile) if tile.op is ops.VIEW else None
-    load = _as_load(tile.args[0]) if axes is not None else None
-    if axes is None or load is None or load.shape != tuple(1 if axis is None else tile.shape[axis] for axis in axes):
-        return None
-    moved = {name: through(tile, load.attrs[name]) for name in ("offset", "when")}
-    return load.copy(shape=tile.shape, attrs=load.attrs | moved)
 
 
 def _deferrable_products(region: Region, rings: dict[Node, Node]) -> list[Node]:

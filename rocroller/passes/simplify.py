@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.builder import Rewriter, writes
@@ -40,9 +41,28 @@ def axis_map(view: Node) -> list[int | None] | None:
     return targets
 
 
+def as_load(tile: Node) -> Node | None:
+    """One load that gives a tile, if the tile is only a load with its axes moved."""
+    if tile.op is ops.LOAD:
+        return tile
+    axes = axis_map(tile) if tile.op is ops.VIEW else None
+    load = as_load(tile.args[0]) if axes is not None else None
+    if axes is None or load is None or load.shape != tuple(1 if axis is None else tile.shape[axis] for axis in axes):
+        return None
+    moved = {name: through(tile, load.attrs[name]) for name in ("offset", "when")}
+    return load.copy(shape=tile.shape, attrs=load.attrs | moved)
+
+
 def _key(op: ops.Op, node: Node, args: Sequence[Node], dtype: dtypes.DType) -> Hashable:
     attrs = repr(node.attrs["value"]) if op is ops.CONSTANT else tuple(node.attrs.values())  # -0.0 is not 0.0
-    return op, tuple(args), dtype, node.shape, attrs
+    return op, tuple(args), dtype, node.shape, attrs, *map(_region_key, node.regions)
+
+
+def _region_key(region: Region) -> Hashable:
+    """Equal for combining functions that do the same."""
+    places: dict[Node, Any] = {node: place for place, node in enumerate((*region.params, *region.body))}
+    body = [_key(node.op, node, [places.get(arg, arg) for arg in node.args], node.dtype) for node in region.body]
+    return *body, *(places.get(value, value) for value in region.yields)
 
 
 class _Simplifier(Rewriter):
@@ -69,7 +89,7 @@ class _Simplifier(Rewriter):
     def add(self, node: Node) -> Node:
         if node.op is ops.LOAD:
             table = self.in_memory.setdefault(node.attrs["buffer"], {})
-        elif node.op.effect is Effect.PURE and not node.regions and node.op is not ops.BIND:
+        elif node.op.effect is Effect.PURE and node.op is not ops.BIND:
             table = self.known
         else:
             return super().add(node)

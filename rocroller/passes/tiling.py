@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import ExpressionRewriter
 from rocroller.ir.dtypes import DType
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Buffer, Node, Program
+from rocroller.ir.product_costs import TILES
 from rocroller.passes.context import Context
 
 WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
 _ELEMENTS_PER_LANE = 8  # in a kernel that streams: enough loads in flight, and little code
 _DEPTH_BYTES = 128  # of a product's operands per trip: a whole cache line of each row
 _SCALAR_DEPTH = 16  # where no matrix instruction fits, and each product is an instruction
+_SCALAR_AREA = 64 * 64
+_LONG = 1 << 20  # stands for an extent that the host does not know
+_CHAINED_ROWS = 128
 
 
 def next_power_of_two(n: int) -> int:
@@ -42,17 +46,26 @@ def _at_most(extent: Index, limit: int, context: Context) -> bool:
     return facts.is_host(extent) and facts.prefers(expr.at_most(extent, limit), f"{extent} is at most {limit}")
 
 
-def product_tile(m: Index, n: Index, batches: Index, operand: DType, context: Context) -> tuple[int, int, int]:
-    """The largest tile that still gives each compute unit one."""
+class ProductTile(NamedTuple):
+    sizes: tuple[int, int, int]  # m, n, k
+    splits: bool  # workgroups share k
+
+
+def product_tile(
+    extents: Sequence[Index], batches: Index, operand: DType, products: int, may_split: bool, context: Context
+) -> ProductTile:
+    """The tile that the model finds fastest for an (m, n, k) product, where several products share the registers."""
     target, facts = context.target, context.facts
     is_native = any(instruction.operand == operand for instruction in target.matrix_instructions)
     depth = _DEPTH_BYTES // operand.itemsize if is_native else _SCALAR_DEPTH
-    side = 128 if is_native and operand.itemsize < 8 else 64
-    rows, columns = (16 if _at_most(extent, 16, context) else side for extent in (m, n))
-    tiles = batches * expr.cdiv(m, rows) * expr.cdiv(n, columns)
-    if facts.is_host(tiles) and facts.prefers(expr.less(tiles, target.compute_units), "the product has few tiles"):
-        rows, columns = min(rows, 64), min(columns, 64)
-    return shrunk(rows, context, 16, 2, 1), shrunk(columns, context, 16, 2), shrunk(depth, context, min(depth, 16), 3)
+    largest = target.unit_registers // 2 // products // max(operand.itemsize // 2, 1) if is_native else _SCALAR_AREA
+    known = [x if facts.is_host(x) else _LONG for x in (*extents, batches)]
+    plan = expr.call("best_product_plan", *known, target.compute_units, max(largest, _SCALAR_AREA), int(may_split))
+    choice = facts.example(plan)
+    facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
+    rows, columns = TILES[choice // 2]
+    sizes = shrunk(rows, context, 16, 2, 1), shrunk(columns, context, 16, 2), shrunk(depth, context, min(depth, 16), 3)
+    return ProductTile(sizes, bool(choice % 2))
 
 
 def streaming_budget(context: Context) -> int:
@@ -123,12 +136,15 @@ def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) ->
     products = [node for node in nodes if node.op is ops.DOT]
     for product in products:
         m, n, k = *product.shape[-2:], product.args[0].shape[-1]
-        m_extent, n_extent = (extents.get(open_in(size), 1 << 20) for size in (m, n))
+        lengths = [extents.get(open_in(size), size) for size in (m, n, k)]
         parallel = outer.attrs.get("stops", ()), outer.attrs.get("steps", ())
         batches = expr.product(stop for stop, step in zip(*parallel, strict=True) if step == 1)
-        rows, columns, depth = product_tile(m_extent, n_extent, batches, product.args[0].dtype, context)
-        if len(products) > 1:  # their results share the registers
-            columns = min(columns, depth)
+        operand, count = product.args[0].dtype, len(products)
+        if count > 1:  # chained products keep whole rows in each wave, so only the rows are the model's to choose
+            lengths[1:] = _CHAINED_ROWS, _LONG
+        rows, columns, depth = product_tile(lengths, batches, operand, count, False, context).sizes
+        if count > 1:
+            rows, columns = min(rows, _CHAINED_ROWS), depth
         for size, choice in ((m, rows), (n, columns), (k, depth)):
             if (variable := open_in(size)) is not None:
                 chosen[variable] = choice
@@ -151,7 +167,7 @@ def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) ->
             variables.sort(key=lambda variable: variable not in fastest)
             budget = max(streaming_budget(context) // next_power_of_two(int(known_elements(node))), 1)
             contiguous = sum(variable in fastest for variable in variables)
-            sizes = streaming_tile([extents.get(v, 1 << 20) for v in variables], contiguous, budget, context)
+            sizes = streaming_tile([extents.get(v, _LONG) for v in variables], contiguous, budget, context)
             chosen.update(zip(variables, sizes, strict=True))
     context.notes += [f"{outer.line}: chose tiles of {size} along {extents.get(v)}." for v, size in chosen.items()]
     return chosen

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rocroller.ir import expr, ops
-from rocroller.ir.dtypes import bool_, int32, int64
+from rocroller.ir import dtypes, expr, ops
+from rocroller.ir.dtypes import DType, bool_, int32, int64
 from rocroller.ir.expr import Index
 from rocroller.ir.layouts import Arrangement, Layout
 from rocroller.ir.nodes import Node
@@ -104,8 +104,30 @@ class MemoryLowering:
         if node.op is ops.STORE:
             b.emit(ops.GLOBAL_STORE, (*address, join(b, values[0])), **attrs)
             return []
-        operands = *address, *(value[0] for value in values)
-        return [b.emit(ops.GLOBAL_ATOMIC, operands, buffer.dtype, kind=node.attrs["kind"], **attrs)]
+        if (node.attrs["kind"], buffer.dtype) not in self.target.atomics and node.attrs["kind"] != "cas":
+            return [self.float_extreme(node.attrs["kind"], address, values[0][0], attrs)]
+        bits = dtypes.UNSIGNED_OF_SIZE[buffer.dtype.itemsize] if node.attrs["kind"] == "cas" else buffer.dtype
+        operands = *address, *(b.bitcast(value[0], bits) for value in values)
+        return [b.bitcast(b.emit(ops.GLOBAL_ATOMIC, operands, bits, kind=node.attrs["kind"], **attrs), buffer.dtype)]
+
+    def float_extreme(self, kind: str, address: tuple[Node, ...], x: Node, attrs: dict[str, Any]) -> Node:
+        """Floats are ordered as signed integers where they are positive, and in reverse as unsigned ones elsewhere."""
+        b, (*place, active) = self.b, address
+        signed, unsigned = (table[x.dtype.itemsize] for table in (dtypes.SIGNED_OF_SIZE, dtypes.UNSIGNED_OF_SIZE))
+        winning_nan = b.constant(-1 if kind == "min" else 2 ** (8 * signed.itemsize - 1) - 1, signed)
+
+        def update(how: str, bits: Node, dtype: DType, where: Node) -> Node:
+            operands = *place, b.pure(ops.AND, (active, where), bool_), b.bitcast(bits, dtype)
+            return b.bitcast(b.emit(ops.GLOBAL_ATOMIC, operands, dtype, kind=how, **attrs), x.dtype)
+
+        bits = b.compute(ops.WHERE, b.compute(ops.NOT_EQUAL, x, x), winning_nan, b.bitcast(x, signed))
+        is_negative = b.compute(ops.LESS, bits, b.constant(0, signed))
+        if_negative = update("max" if kind == "min" else "min", bits, unsigned, is_negative)
+        old = b.compute(
+            ops.WHERE, is_negative, if_negative, update(kind, bits, signed, b.compute(ops.INVERT, is_negative))
+        )
+        update("exchange", winning_nan, signed, b.compute(ops.NOT_EQUAL, old, old))  # a NaN of the other sign has lost
+        return old
 
     def from_owner(self, node: Node, layout: Layout, tile: Tile) -> Tile:
         owner = self.index.thread - copy_number(layout, self.index.thread)

@@ -186,5 +186,5 @@ class _Assigner(Rewriter):
         results = tuple(parameter(x.dtype, x.shape, None if x.is_single else own) for x in node.results)
         if size := scratch_bytes(node, layout, self.target.wave):
             node = node.with_attrs(shared_bytes=size)
-        self.add(node.copy(results=results, layout=layout))
+        self.add(node.copy(regions=(self.rewrite_region(node.regions[0]),), results=results, layout=layout))
         return [self.coerce(result, layout) for result, layout in zip(results, wanted, strict=True)]
