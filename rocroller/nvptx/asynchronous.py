@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import product
 
 from rocroller.ir import ops
@@ -9,7 +11,7 @@ from rocroller.ir.layouts import Arrangement
 from rocroller.ir.nodes import Node
 from rocroller.ir.target import GroupScheme
 from rocroller.nvptx.printer import KernelPrinter, braced
-from rocroller.nvptx.targets import TYPE_NAMES
+from rocroller.nvptx.targets import TYPE_NAMES, WAVE
 
 OPERATIONS = frozenset({ops.GROUP_MMA, ops.BULK_LOAD})
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
@@ -21,11 +23,26 @@ class AsynchronousPrinter(KernelPrinter):
         super()._shared_store(node)
         self.before_waiting = ["fence.proxy.async.shared::cta;"]  # the units do not see plain stores without it
 
-    def first_thread(self, active: Node | None = None) -> str:
-        thread, guard = self.new("b32"), self.new("pred")
-        also = (".and", f", {self.of(active)}") if active else ("", "")
-        self.lines += f"mov.u32 {thread}, %tid.x;", f"setp.eq{also[0]}.u32 {guard}, {thread}, 0{also[1]};"
-        return f"@{guard} "
+    def warp_number(self) -> str:
+        """The shuffle tells ptxas that it is the same across a warp."""
+        if "warp" not in self.known:
+            warp = self.known["warp"] = self.new("b32")
+            self.preamble += (
+                f"mov.u32 {warp}, %tid.x;",
+                f"shr.u32 {warp}, {warp}, 5;",
+                f"shfl.sync.idx.b32 {warp}, {warp}, 0, 31, 0xffffffff;",
+            )
+        return self.known["warp"]
+
+    @contextmanager
+    def one_thread(self, active: Node | None = None) -> Iterator[None]:
+        """What is printed within is for one thread of the first warp."""
+        warp, wanted, end = self.warp_number(), self.new("pred"), self.label()
+        test = f"and.u32 {wanted}, {warp}, 0, {self.of(active)}" if active else f"u32 {wanted}, {warp}, 0"
+        self.lines += f"setp.eq.{test};", f"@!{wanted} bra.uni {end};"
+        self.lines += f"elect.sync _|{wanted}, 0xffffffff;", f"@!{wanted} bra {end};"
+        yield
+        self.lines.append(f"{end}:")
 
     def in_shared(self, offset: Node) -> str:
         address = self.new("b32")
@@ -35,28 +52,22 @@ class AsynchronousPrinter(KernelPrinter):
     # Copies
 
     def _signals(self, node: Node) -> None:
-        guard, is_opening = self.first_thread(), node.attrs["is_opening"]
-        for address in node.attrs["addresses"]:
-            place = f"shared::cta.b64 [{self.shared}+{address}]"
-            self.lines.append(f"{guard}mbarrier.init.{place}, 1;" if is_opening else f"{guard}mbarrier.inval.{place};")
-        if is_opening:
-            self.lines.append(f"{guard}fence.proxy.async;")
+        form = "mbarrier.init.shared.b64 {}, 1;" if node.attrs["is_opening"] else "mbarrier.inval.shared.b64 {};"
+        with self.one_thread():
+            self.lines += [form.format(f"[{self.shared}+{address}]") for address in node.attrs["addresses"]]
+            self.lines += ["fence.proxy.async;"] * node.attrs["is_opening"]
 
     def _bulk_load(self, node: Node) -> None:
         array, arrangement = node.attrs["array"], node.attrs["arrangement"]
-        guard, to, signal = self.first_thread(node.args[0]), self.in_shared(node.args[1]), self.in_shared(node.args[2])
         itemsize, (along, *others) = array.buffer.dtype.itemsize, map(self.of, node.args[3:])
-        described = self.pointers[array]
-        self.lines.append(
-            f"{guard}mbarrier.arrive.expect_tx.shared::cta.b64 _, [{signal}], {arrangement.size * itemsize};"
-        )
-        for first in range(0, arrangement.shape[arrangement.order[0]], arrangement.span):
-            start = self.new("b32")
-            self.lines += (
-                f"add.s32 {start}, {along}, {first};",
-                f"{guard}cp.async.bulk.tensor.{len(array.box)}d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                f"[{to}+{first * array.box[1] * itemsize}], [{described}, {braced([start, *others])}], [{signal}];",
-            )
+        copy = f"cp.async.bulk.tensor.{len(array.box)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        with self.one_thread(node.args[0]):
+            to, signal = self.in_shared(node.args[1]), self.in_shared(node.args[2])
+            self.lines.append(f"mbarrier.arrive.expect_tx.shared.b64 _, [{signal}], {arrangement.size * itemsize};")
+            for first in range(0, arrangement.shape[arrangement.order[0]], arrangement.span):
+                start, panel = self.new("b32"), f"[{to}+{first * array.box[1] * itemsize}]"
+                self.lines.append(f"add.s32 {start}, {along}, {first};")
+                self.lines.append(f"{copy} {panel}, [{self.pointers[array]}, {braced([start, *others])}], [{signal}];")
 
     def _await_signal(self, node: Node) -> None:
         signal, again, is_done = self.in_shared(node.args[0]), self.label(), self.new("pred")
@@ -80,10 +91,12 @@ class AsynchronousPrinter(KernelPrinter):
         low, group = self.new("b32"), self.new("b32")
         self.lines.append(f"bfe.u32 {low}, {self.in_shared(node.args[place])}, 4, 14;")
         if scheme.groups[place] > 1:
-            self.lines += (
-                f"{'div' if place else 'rem'}.u32 {group}, {self.group_number(instruction.threads)}, {scheme.groups[0]};",
-                f"mad.lo.u32 {low}, {group}, {units(count * extent, 0)}, {low};",
-            )
+            warps = instruction.threads // WAVE * (scheme.groups[0] if place else 1)
+            self.divide(group, self.warp_number(), warps)
+            if not place and scheme.groups[1] > 1:
+                self.divide(above := self.new("b32"), group, scheme.groups[0])
+                self.lines.append(f"mad.lo.s32 {group}, {above}, {-scheme.groups[0]}, {group};")
+            self.lines.append(f"mad.lo.u32 {low}, {group}, {units(count * extent, 0)}, {low};")
         descriptors = [[self.new("b64") for _ in range(scheme.steps)] for _ in range(count)]
         for part, k in product(range(count), range(scheme.steps)):
             word, offset = self.new("b32"), units(part * extent, k * instruction.depth) + (panel // _UNIT << 16)
@@ -93,16 +106,9 @@ class AsynchronousPrinter(KernelPrinter):
             )
         return descriptors
 
-    def group_number(self, threads: int) -> str:
-        """The shuffle tells ptxas that it is the same across a warp."""
-        if "group" not in self.known:
-            group = self.known["group"] = self.new("b32")
-            self.preamble += (
-                f"mov.u32 {group}, %tid.x;",
-                f"div.u32 {group}, {group}, {threads};",
-                f"shfl.sync.idx.b32 {group}, {group}, 0, 31, 0xffffffff;",
-            )
-        return self.known["group"]
+    def divide(self, result: str, small: str, divisor: int) -> None:
+        """Exact for a warp's number. ptxas would make a long sequence of `div`."""
+        self.lines += f"mul.lo.u32 {result}, {small}, {-(-2**16 // divisor)};", f"shr.u32 {result}, {result}, 16;"
 
     def _group_mma(self, node: Node) -> None:
         scheme: GroupScheme = node.attrs["scheme"]

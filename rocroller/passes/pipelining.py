@@ -49,7 +49,9 @@ class _Pipeliner(Rewriter):
         cones = self.predictable_copies(loop)
         if not cones:
             return self.add(loop)
-        boxes = {copy: self.box(copy, loop) for copy in cones} if self.context.target.has_copy_engine else {}
+        target = self.context.target
+        has_engine = target.has_copy_engine and self.grid.attrs["workgroup"] % target.wave == 0
+        boxes = {copy: self.box(copy, loop) for copy in cones if has_engine}
         if boxes and all(boxes.values()):
             return self.by_engine(loop, {copy: box for copy, box in boxes.items() if box})
         return self.through_registers(loop, cones)
