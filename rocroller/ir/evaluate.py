@@ -165,7 +165,7 @@ class Evaluator:
     def _barrier(self, node: Node, *args: Any) -> None:
         """Every element moves in step here, so there is nothing to wait for."""
 
-    _close = _await_products = _signals = _await_signal = _barrier
+    _cluster_barrier = _close = _await_products = _signals = _await_signal = _barrier
 
     def _ring(self, node: Node) -> list[Array | None]:
         return [None] * int(node.attrs["stages"])

@@ -1,4 +1,4 @@
-"""The meaning of a lane program, in NumPy: one workgroup at a time, with all its lanes in step.
+"""The meaning of a lane program, in NumPy: one cluster of workgroups at a time, with all its lanes in step.
 
 A scalar is an array with an element per lane, and a vector has a row of words per lane."""
 
@@ -25,7 +25,7 @@ class HostEvaluator(Evaluator):
 
     def _kernel(self, node: Node) -> None:
         launch: Launch = node.attrs["launch"]
-        for workgroup in range(self.host(launch.workgroups)):
+        for workgroup in range(0, self.host(launch.workgroups), launch.cluster):
             _Workgroup(self, launch, workgroup).run(node.regions[0])
 
 
@@ -55,8 +55,9 @@ class _Workgroup(Evaluator):
     def __init__(self, host: Evaluator, launch: Launch, number: int) -> None:
         super().__init__(host.known, host.memories)
         self.launch, self.number = launch, number
-        self.lanes = np.arange(launch.workgroup, dtype=np.int32)
-        self.shared = Memory("shared memory", np.full(launch.shared_bytes, 0xFF, np.uint8))
+        self.lanes = np.arange(launch.workgroup * launch.cluster, dtype=np.int32)
+        self.places = self.lanes // launch.workgroup  # in the cluster
+        self.shared = Memory("shared memory", np.full(launch.shared_bytes * launch.cluster, 0xFF, np.uint8))
 
     def everywhere(self, value: Any, node: Node) -> Array:
         return np.full((len(self.lanes), *self.sizes(node.shape)), dtypes.convert(value, node.dtype))
@@ -75,10 +76,10 @@ class _Workgroup(Evaluator):
         return self.everywhere(self.host(argument.value), node)
 
     def _workgroup_id(self, node: Node) -> Array:
-        return self.everywhere(self.number, node)
+        return self.number + self.places
 
     def _workitem_id(self, node: Node) -> Array:
-        return self.lanes
+        return self.lanes % self.launch.workgroup
 
     def _bitcast(self, node: Node, x: Array) -> Array:
         return _as_value(x, node)
@@ -117,16 +118,16 @@ class _Workgroup(Evaluator):
             self._dot(node.copy(dtype=total.dtype), left[:m, :k], right[:k, :n], total)[scheme.d.table], node
         )
 
-    def places(self, arrangement: Arrangement, address: Array, dtype: DType) -> Any:
+    def offsets(self, arrangement: Arrangement, address: Array, dtype: DType) -> Any:
         return address[0] // dtype.itemsize + arrangement.offset(list(np.indices(arrangement.shape)))
 
     def in_shared(self, arrangement: Arrangement, address: Array, dtype: DType) -> Any:
-        return self.shared.flat.view(dtype)[self.places(arrangement, address, dtype)]
+        return self.shared.flat.view(dtype)[self.offsets(arrangement, address, dtype)]
 
     def _bulk_load(self, node: Node, active: Array, to: Array, signal: Array, *first: Array) -> None:
         if self.truth(active):
             box = self.box(node.attrs["array"], node.attrs["arrangement"], [int(at[0]) for at in first])
-            self.shared.flat.view(box.dtype)[self.places(node.attrs["arrangement"], to, box.dtype)] = box
+            self.shared.flat.view(box.dtype)[self.offsets(node.attrs["arrangement"], to, box.dtype)] = box
 
     def _shuffle_xor(self, node: Node, x: Array) -> Any:
         return x[self.lanes ^ node.attrs["mask"]]
@@ -160,11 +161,13 @@ class _Workgroup(Evaluator):
         memory.flat = memory.flat.view(node.dtype)
         return _as_value(memory.update(offsets, active, node.attrs["kind"], [x[:, None] for x in args[3:]]), node)
 
-    def shared_access(self, node: Node, address: Array, size: int) -> tuple[Array, Array]:
+    def shared_access(self, node: Node, address: Array, size: int, owner: Array | None = None) -> tuple[Array, Array]:
         first = address + node.attrs["immediate"]
         if (first % size).any() or address.min() < 0:
             raise CompilerBug(f"{node.line}: a shared address is misaligned or negative.")
-        offsets = first[:, None] + np.arange(size)
+        offsets = (first + (self.places if owner is None else owner) * self.launch.shared_bytes)[:, None] + np.arange(
+            size
+        )
         return offsets, np.ones(offsets.shape, bool)
 
     def _shared_load(self, node: Node, address: Array) -> Array:
@@ -176,6 +179,9 @@ class _Workgroup(Evaluator):
         source, place = read.source(lane, np.arange(read.items))
         items = _items(runs, dtypes.UNSIGNED_OF_SIZE[read.itemsize])
         return _as_value(items[self.lanes[:, None] - lane + source, place], node)
+
+    def _cluster_load(self, node: Node, address: Array, owner: Array) -> Array:
+        return _as_value(self.shared.load(*self.shared_access(node, address, 4, owner)), node)
 
     def _shared_store(self, node: Node, address: Array, value: Array) -> None:
         self.shared.store(*self.shared_access(node, address, _size_in_bytes(node.args[1])), _items(value, dtypes.uint8))

@@ -224,7 +224,11 @@ GLOBAL_ATOMIC = _declare("global_atomic", Effect.WRITES, "buffer immediate kind"
 SHARED_LOAD = _declare("shared_load", Effect.READS, "immediate instruction")  # (int32 address); a SharedRead or None
 SHARED_STORE = _declare("shared_store", Effect.WRITES, "immediate")  # (int32 address, value)
 
-# For targets with a group instruction or a copy engine. Operands in shared memory are given by their int32 address.
+# For targets with clusters, a group instruction or a copy engine. Operands in shared memory are given by their int32 address.
+CLUSTER_LOAD = _declare(
+    "cluster_load", Effect.READS, "immediate"
+)  # (address, int32 place of a workgroup in its cluster)
+CLUSTER_BARRIER = _declare("cluster_barrier", Effect.WRITES)
 GROUP_MMA = _declare("group_mma", Effect.WRITES, "scheme arrangements in_place")  # (a, b, c): done at AWAIT_PRODUCTS
 SIGNALS = _declare("signals", Effect.WRITES, "addresses is_opening")  # begins or ends their life in shared memory
 BULK_LOAD = _declare("bulk_load", Effect.WRITES, "buffer array arrangement")  # (active, to, signal, *int32 index)

@@ -45,6 +45,7 @@ class Launch:
     shared_bytes: int  # AMD code objects declare them; on NVIDIA the launch asks for them
     written: frozenset[Buffer]
     wave: int = 64  # the lanes that shuffles and matrix instructions span
+    cluster: int = 1  # adjacent workgroups that run together; the code declares it
 
     def __repr__(self) -> str:
         return f"{self.kernel}[{self.workgroups}, {self.workgroup}]{self.arguments}"

@@ -101,6 +101,7 @@ class Target:
     casts: frozenset[tuple[DType, DType]]  # from, to
     atomics: frozenset[tuple[str, DType]]
     group_instructions: tuple[GroupInstruction, ...] = ()
+    largest_cluster: int = 1  # of workgroups that run together and can read each other's shared memory
     has_copy_engine: bool = False  # that fetches a box of a TensorMap into shared memory
 
     def __repr__(self) -> str:

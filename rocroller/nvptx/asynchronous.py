@@ -108,7 +108,7 @@ class AsynchronousPrinter(KernelPrinter):
 
     def divide(self, result: str, small: str, divisor: int) -> None:
         """Exact for a warp's number. ptxas would make a long sequence of `div`."""
-        self.lines += f"mul.lo.u32 {result}, {small}, {-(-2**16 // divisor)};", f"shr.u32 {result}, {result}, 16;"
+        self.lines += f"mul.lo.u32 {result}, {small}, {-(-(2**16) // divisor)};", f"shr.u32 {result}, {result}, 16;"
 
     def _group_mma(self, node: Node) -> None:
         scheme: GroupScheme = node.attrs["scheme"]

@@ -60,7 +60,8 @@ class KernelPrinter:
         self.lines.append(f"mov.u32 {self.shared}, lds;")
         self.run(self.region)
         declarations = [f".reg .{kind} {_PREFIXES[kind]}<{count}>;" for kind, count in self.counts.items()]
-        head = f".visible .entry {launch.kernel}(\n" + ",\n".join(parameters) + f"\n)\n.reqntid {launch.workgroup}\n{{"
+        head = f".visible .entry {launch.kernel}(\n" + ",\n".join(parameters) + f"\n)\n.reqntid {launch.workgroup}\n"
+        head += f".reqnctapercluster {launch.cluster}\n{{" if launch.cluster > 1 else "{"
         return "\n  ".join([head, *declarations, *self.preamble, *self.lines, "ret;"]) + "\n}\n"
 
     def new(self, kind: str) -> str:
@@ -228,6 +229,17 @@ class KernelPrinter:
     def _shared_load(self, node: Node) -> None:
         read, address = node.attrs["instruction"], self.shared_address(node)
         self.lines.append(f"{read.name if read else 'ld.shared.' + _moved(node)} {self.define(node)}, {address};")
+
+    def _cluster_load(self, node: Node) -> None:
+        address = self.new("b32")
+        self.lines += (
+            f"add.u32 {address}, {self.shared}, {self.of(node.args[0])};",
+            f"mapa.shared::cluster.u32 {address}, {address}, {self.of(node.args[1])};",
+            f"ld.shared::cluster.b32 {self.define(node)}, [{address}+{node.attrs['immediate']}];",
+        )
+
+    def _cluster_barrier(self, node: Node) -> None:
+        self.lines += "barrier.cluster.arrive.aligned;", "barrier.cluster.wait.aligned;"
 
     def _shared_store(self, node: Node) -> None:
         address = self.shared_address(node)

@@ -89,6 +89,7 @@ _SM_90 = replace(
         GroupInstruction("wgmma.mma_async.sync.aligned", operand, 4 * WAVE, 64, 256, 16, _mma(operand, 16, 16))
         for operand in (dtypes.float16, dtypes.bfloat16)
     ),
+    largest_cluster=8,
     has_copy_engine=True,
 )
 

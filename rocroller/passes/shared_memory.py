@@ -21,7 +21,7 @@ def allocate_shared(program: Program, context: Context) -> Program:
     def allocate(grid: Node, indices: Indices) -> Node:
         region = grid.regions[0]
         lives = _lifetimes(region)
-        addresses, total = _first_fit(lives)
+        addresses, total = _first_fit(lives, may_reuse=grid.attrs["cluster"] == 1)
         if total > context.target.shared_bytes:
             largest = max(lives, key=lambda node: node.attrs["shared_bytes"])
             cause = (
@@ -83,9 +83,9 @@ def _lifetimes(body: Region) -> dict[Node, list[int]]:
     return lives
 
 
-def _first_fit(lives: dict[Node, list[int]]) -> tuple[dict[Node, int], int]:
+def _first_fit(lives: dict[Node, list[int]], may_reuse: bool) -> tuple[dict[Node, int], int]:
     sizes = {node: -(-node.attrs["shared_bytes"] // _ALIGNMENT) * _ALIGNMENT for node in lives}
-    reuses = sum(sizes.values()) > _UNSHARED_BYTES
+    reuses = may_reuse and sum(sizes.values()) > _UNSHARED_BYTES
     addresses: dict[Node, int] = {}
     for node, (first, _) in lives.items():
         address = 0

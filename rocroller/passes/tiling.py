@@ -16,6 +16,7 @@ from rocroller.ir.product_costs import TILES
 from rocroller.passes.context import Context
 
 WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
+LONGEST_RESIDENT_ROW = 16384  # elements in one workgroup; a longer row is read again by each loop over it
 _ELEMENTS_PER_LANE = 8  # in a kernel that streams: enough loads in flight, and little code
 _DEPTH_BYTES = 128  # of a product's operands per trip: a whole cache line of each row
 _SCALAR_DEPTH = 16  # where no matrix instruction fits, and each product is an instruction

@@ -16,7 +16,6 @@ from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.partition import Fused
 
-_LONGEST_RESIDENT_ROW = 16384  # elements; a longer row is read again by each loop over it
 _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
 _COLUMNS = 128  # side by side, where a reduction runs across rows
@@ -76,6 +75,7 @@ class Tiling:
     parallel: list[int]  # the grid's axes, slowest first
     looped: list[int] = field(default_factory=list)  # inner axes that do not fit one tile
     split: tuple[int, Index] | None = None  # a looped axis that workgroups share, and the length of each one's part
+    may_cluster: bool = False  # several workgroups may hold a tile between them
     combining: Tiling | None = None  # of the kernel that adds up a split product's parts
 
 
@@ -96,14 +96,17 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
     budget, result = tiling.streaming_budget(context), Tiling({}, rows[::-1])
     if kernel.inner:
         across = bool(fastest) and fastest[0] in rows  # each row's elements are far apart
-        limit = tiling.shrunk(_LONGEST_RESIDENT_COLUMN if across else _LONGEST_RESIDENT_ROW, context)
+        limit = tiling.shrunk(_LONGEST_RESIDENT_COLUMN if across else tiling.LONGEST_RESIDENT_ROW, context)
+        if not across and _would_read_twice(kernel) and not context.shrink and not context.config.workgroup:
+            limit *= 2 * context.target.largest_cluster  # at twice the usual registers
+            result.may_cluster = True
         if (resident := _whole_axes(kernel, limit, context)) is not None:
             result.sizes = resident
             rows_in_budget = tiling.next_power_of_two(2 * budget // prod(resident.values()))
             budget = max(rows_in_budget, tiling.shrunk(32, context) if across else 1)
         else:
             budget = tiling.shrunk(_COLUMNS, context) if across else 1
-            result.looped = kernel.inner
+            result.looped, result.may_cluster = kernel.inner, False
     result.sizes |= streaming(rows, budget, transposes=not kernel.inner)
     if given := context.config.tile_shape:
         tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
@@ -115,6 +118,12 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
         result.sizes |= streaming(kernel.inner[-1:] if in_order else fastest_first(kernel.inner), budget)
         result.split = _split(kernel, result, in_order, context)
     return result
+
+
+def _would_read_twice(kernel: Fused) -> bool:
+    """Whether loops over long rows would have to load them more than once."""
+    writes_rows = any(set(kernel.axes_in(term.index)) & set(kernel.inner) for term in kernel.statements)
+    return writes_rows and any(term.op is ops.REDUCE for term in kernel.terms)
 
 
 def _contiguous_axes(kernel: Fused) -> list[int]:

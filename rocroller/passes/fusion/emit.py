@@ -83,8 +83,8 @@ class Emitter:
             bounds.append((self.part, self.part_count, 1))
         line, region = self.b.line, self.b.record((), lambda: body() or ())  # type: ignore[func-returns-value]
         variables, stops, steps = zip(*bounds, strict=True) if bounds else ((), (), ())
-        self.b.line = line
-        self.b.nest(ops.GRID, (), [region], variables=variables, stops=stops, steps=steps)
+        self.b.line, hints = line, {"may_cluster": True} if self.tiling.may_cluster else {}
+        self.b.nest(ops.GRID, (), [region], variables=variables, stops=stops, steps=steps, **hints)
 
     @property
     def part_count(self) -> Index:

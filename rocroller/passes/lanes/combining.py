@@ -32,7 +32,7 @@ class Combiner:
     def __init__(self, node: Node, layout: Layout, memory: MemoryLowering, function: Callable[[Tile], Tile]) -> None:
         self.node, self.layout, self.memory, self.function = node, layout, memory, function
         self.b, self.index = memory.b, memory.index
-        self.steps = steps_of(node, layout, memory.target.wave)
+        self.steps = steps_of(node, layout, memory.target.wave, memory.index.team.workgroup)
         self.address = node.attrs.get("address", 0)
 
     # Items
@@ -75,8 +75,12 @@ class Combiner:
             return {offset: self.pair(step, item) for offset, item in items.items()}
         first = self.index.thread - self.digit(step) * step.place
         distances = [n * step.place for n in range(step.size)]
+        if step.by_lanes:
+            first, distances = first + self.index.thread % step.size * step.place, [0]
         flat = [value for item in items.values() for value in (item.exists, *item.values)]
-        fetched, self.address = self.memory.exchange(flat, self.address, self.layout.thread_count, first, distances)
+        fetched, self.address = self.memory.exchange(
+            flat, self.address, first, distances, step.place >= self.index.team.workgroup
+        )
         count = len(flat) // len(items)
         return {
             offset: [Item(tile[n * count], tuple(tile[n * count + 1 : (n + 1) * count])) for tile in fetched]

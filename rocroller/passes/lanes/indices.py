@@ -16,6 +16,7 @@ from rocroller.ir.nodes import Node
 from rocroller.passes.accesses import Indices
 from rocroller.passes.expansions import lower_index_quotient
 from rocroller.passes.lanes.graph import LaneBuilder, forget_after
+from rocroller.passes.layouts.workgroups import Team
 
 _CONDITIONS = frozenset({"negative", "zero", "not", "and"})
 _DIRECT = {"min": ops.MINIMUM, "max": ops.MAXIMUM, "xor": ops.XOR, "floordiv": ops.FLOOR_DIVIDE, "mod": ops.REMAINDER}
@@ -51,14 +52,20 @@ def _times(a: Any, b: Any) -> Any:
 
 
 class IndexLowering:
-    def __init__(self, builder: LaneBuilder, indices: Indices, threads: int) -> None:
+    def __init__(self, builder: LaneBuilder, indices: Indices, team: Team) -> None:
         self.b, self.indices, self.is_host = builder, indices, indices.facts.is_host
-        self.thread: Index = Var("thread", 0, threads - 1) if threads > 1 else 0
-        self.variables: dict[Expr, Node] = {Var("thread"): builder.emit(ops.WORKITEM_ID, (), int32)}
+        self.team = team
+        self.thread: Index = Var("thread", 0, team.threads - 1) if team.threads > 1 else 0
+        self.variables: dict[Expr, Node] = {}
         self.varying: set[Expr] = {Var("thread")}
         self.loop_variable: Var | None = None
         self._coordinates: dict[Expr, Var] = {}
         self._memo: dict[tuple[Index, DType], Node] = {}
+        workgroup, workitem = Var("workgroup", 0, 2**31 - 2), Var("workitem", 0, team.workgroup - 1)
+        self.variables[workgroup] = builder.emit(ops.WORKGROUP_ID, (), int32)
+        self.variables[workitem] = builder.emit(ops.WORKITEM_ID, (), int32)
+        self.variables[Var("thread")] = self.value(workgroup % team.cluster * team.workgroup + workitem, int32)
+        self.tile = workgroup // team.cluster
 
     @contextmanager
     def scope(self) -> Iterator[None]:

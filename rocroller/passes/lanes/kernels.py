@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 
 from rocroller.ir import expr, ops
-from rocroller.ir.dtypes import int32, int64
-from rocroller.ir.expr import Var
+from rocroller.ir.dtypes import int64
 from rocroller.ir.nodes import Buffer, Node, Program, Region
 from rocroller.ir.plan import Launch, Scalar, TensorMap
 from rocroller.passes.accesses import Indices
@@ -16,6 +15,7 @@ from rocroller.passes.grids import map_kernels, tile_counts, tile_starts
 from rocroller.passes.lanes.graph import LaneBuilder
 from rocroller.passes.lanes.indices import IndexLowering
 from rocroller.passes.lanes.tiles import TileLowering
+from rocroller.passes.layouts.workgroups import Team
 
 _LONGEST_NAME = 64
 
@@ -32,25 +32,27 @@ def lower_to_lanes(program: Program, context: Context) -> Program:
 
 
 def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
-    threads, body, b = grid.attrs["workgroup"], grid.regions[0], LaneBuilder(context.target)
+    team = Team(grid.attrs["workgroup"], grid.attrs["cluster"])
+    body, b = grid.regions[0], LaneBuilder(context.target)
     b.line = grid.line
-    index = IndexLowering(b, indices, threads)
+    index = IndexLowering(b, indices, team)
     index.variables |= {variable: b.number(variable, int64) for variable in indices.ranges}  # host loops' stay so
-    workgroup = Var("workgroup", 0, 2**31 - 2)
-    index.variables[workgroup] = b.emit(ops.WORKGROUP_ID, (), int32)
     for variable, start, step in zip(
-        grid.attrs["variables"], tile_starts(grid, workgroup), grid.attrs["steps"], strict=True
+        grid.attrs["variables"], tile_starts(grid, index.tile), grid.attrs["steps"], strict=True
     ):
         dtype = index.type_for(variable)
         index.variables[variable] = b.pure(
             ops.MULTIPLY, (index.value(start // step, dtype), index.value(step, dtype)), dtype
         )
-    TileLowering(index, threads, body).run(body)
+    TileLowering(index, team.threads, body).run(body)
+    if team.cluster > 1:  # shared memory must outlive its readers
+        b.emit(ops.CLUSTER_BARRIER)
     region, arguments = b.region, _take_arguments(b.region)
     launch = Launch(
         kernel=name,
-        workgroups=expr.product(tile_counts(grid)),
-        workgroup=threads,
+        workgroups=expr.product(tile_counts(grid)) * team.cluster,
+        workgroup=team.workgroup,
+        cluster=team.cluster,
         arguments=arguments,
         shared_bytes=grid.attrs["shared_total"],
         written=frozenset(written_by(body.body)),

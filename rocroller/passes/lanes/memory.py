@@ -131,27 +131,35 @@ class MemoryLowering:
 
     def from_owner(self, node: Node, layout: Layout, tile: Tile) -> Tile:
         owner = self.index.thread - copy_number(layout, self.index.thread)
-        return self.exchange(tile, node.attrs["address"], layout.thread_count, owner, [0])[0][0]
+        return self.exchange(tile, node.attrs["address"], owner, [0])[0][0]
 
     # Shared memory
 
     def exchange(
-        self, values: Tile, address: int, threads: int, first: Index, distances: Sequence[int]
+        self, values: Tile, address: int, first: Index, distances: Sequence[int], is_remote: bool = False
     ) -> tuple[list[Tile], int]:
         """For each distance, the values of the thread that far from `first`; and the end of the memory used."""
-        b, words = self.b, [to_words(self.b, value) for value in values]
-        own, other = (self.index.value(thread * 4, int32) for thread in (self.index.thread, first))
+        b, index, words = self.b, self.index, [to_words(self.b, value) for value in values]
+        threads = index.team.workgroup
+        own, other = (
+            index.value((x % threads if index.team.cluster > 1 else x) * 4, int32) for x in (index.thread, first)
+        )
         places = {word: 0 for value in words for word in value if word.op is not ops.CONSTANT}
         for word in places:
             places[word], address = address, address + 4 * threads
             b.emit(ops.SHARED_STORE, (own, word), immediate=places[word])
-        b.emit(ops.BARRIER, orders_global=False)
+        b.emit(ops.CLUSTER_BARRIER) if is_remote else b.emit(ops.BARRIER, orders_global=False)
+
+        def fetch(word: Node, distance: int) -> Node:
+            if is_remote:
+                owner = index.value((first + distance) // threads, int32)
+                return b.emit(ops.CLUSTER_LOAD, (other, owner), word.dtype, immediate=places[word])
+            return b.emit(
+                ops.SHARED_LOAD, (other,), word.dtype, immediate=places[word] + 4 * distance, instruction=None
+            )
 
         def fetched(distance: int) -> Tile:
-            got = {
-                word: b.emit(ops.SHARED_LOAD, (other,), word.dtype, immediate=place + 4 * distance, instruction=None)
-                for word, place in places.items()
-            }
+            got = {word: fetch(word, distance) for word in places}
             return [from_words(b, [got.get(w, w) for w in own], x.dtype) for own, x in zip(words, values, strict=True)]
 
         return [fetched(distance) for distance in distances], address

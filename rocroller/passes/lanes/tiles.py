@@ -133,7 +133,7 @@ class TileLowering:
         return self.memory.from_shared(node, self.layout_of(node))
 
     def _barrier(self, node: Node) -> None:
-        self.b.emit(ops.BARRIER, orders_global=node.attrs["orders_global"])
+        self.b.emit(ops.BARRIER if self.index.team.cluster == 1 else ops.CLUSTER_BARRIER, **node.attrs)
 
     def _fill(self, node: Node) -> None:
         ring, tile = node.args

@@ -7,6 +7,7 @@ from math import prod
 
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import Rewriter
+from rocroller.ir.errors import ResourceError
 from rocroller.ir.expr import Index
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node, Program, Shape, parameter
@@ -28,9 +29,11 @@ def assign_layouts(program: Program, context: Context) -> Program:
     """Choose each kernel's workgroup size, and which threads hold which elements."""
 
     def assign(grid: Node, indices: Indices) -> Node:
-        choice = LayoutChoice(grid.regions[0], indices, context)
+        choice = LayoutChoice(grid, indices, context)
         body = _Assigner(choice, context).rewrite_region(grid.regions[0])
-        return grid.copy(attrs=grid.attrs | {"workgroup": choice.threads}, regions=(body,))
+        if choice.team.cluster > 1 and any("shared_bytes" in x.attrs and not x.regions for x in body.walk()):
+            raise ResourceError.at("These rows are too long to move between threads.", grid.line)
+        return grid.copy(attrs=grid.attrs | choice.team._asdict(), regions=(body,))
 
     return map_kernels(program, context, assign)
 
@@ -184,7 +187,7 @@ class _Assigner(Rewriter):
         wanted = [self.choice[result] for result in node.results]
         own = layout.with_axes(kept_axes(node)) if node.op is ops.REDUCE else layout
         results = tuple(parameter(x.dtype, x.shape, None if x.is_single else own) for x in node.results)
-        if size := scratch_bytes(node, layout, self.target.wave):
+        if size := scratch_bytes(node, layout, self.target.wave, self.choice.team.workgroup):
             node = node.with_attrs(shared_bytes=size)
         self.add(node.copy(regions=(self.rewrite_region(node.regions[0]),), results=results, layout=layout))
         return [self.coerce(result, layout) for result, layout in zip(results, wanted, strict=True)]

@@ -15,12 +15,12 @@ from math import prod
 
 from rocroller.ir import expr, ops
 from rocroller.ir.layouts import Layout
-from rocroller.ir.nodes import Node, Region
+from rocroller.ir.nodes import Node
 from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import VECTOR_BYTES, Indices, contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.layouts.schemes import Scheme, blocked, by_rows, group_scheme, product_scheme
-from rocroller.passes.layouts.workgroups import workgroup_size
+from rocroller.passes.layouts.workgroups import choose_team
 from rocroller.passes.simplify import axis_map
 
 ACCESSES = (ops.LOAD, ops.STORE, ops.ATOMIC)
@@ -41,16 +41,17 @@ def fastest_axis(access: Node) -> int | None:
 
 
 class LayoutChoice:
-    def __init__(self, body: Region, indices: Indices, context: Context) -> None:
+    def __init__(self, grid: Node, indices: Indices, context: Context) -> None:
         self.indices, self.target = indices, context.target
         self.groups: dict[Node, _Group] = {}
         self.schemes: dict[Node, Scheme | GroupScheme] = {}
-        nodes = list(body.walk())
+        nodes = list(grid.regions[0].walk())
         for node in nodes:
             self.enrol(node)
         for node in nodes:
             self.connect(node)
-        self.threads = workgroup_size([_operand(node) for node in self.groups], context)
+        self.team = choose_team([_operand(node) for node in self.groups], "may_cluster" in grid.attrs, context)
+        self.threads = self.team.threads
         self.choose_for_products([node for node in nodes if node.op is ops.DOT])
         for group in sorted(dict.fromkeys(self.groups.values()), key=_precedence, reverse=True):
             if group.layout is None:
@@ -153,6 +154,7 @@ class LayoutChoice:
         return (
             is_worthwhile
             and not self.schemes
+            and self.team.cluster == 1
             and self.threads % self.target.wave == 0
             and VECTOR_BYTES * self.threads <= prod(access.sizes) * itemsize
             and prod(padded) * itemsize <= self.target.shared_bytes // 4

@@ -10,6 +10,8 @@ from rocroller.ir import ops
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node
 
+_FEW = 4  # values that each thread may as well fetch all of
+
 
 class Step(NamedTuple):
     """Combines the values whose slot's or thread's number differs in one digit."""
@@ -19,9 +21,10 @@ class Step(NamedTuple):
     stride: int  # of the digit, along the axis
     size: int
     place: int = 0  # of the digit, in a thread's number
+    by_lanes: bool = False  # each lane fetches one of the values, which the next steps combine
 
 
-def _digits(layout: Layout, axes: Sequence[int], wave: int) -> Iterator[Step]:
+def _digits(layout: Layout, axes: Sequence[int], wave: int, workgroup: int) -> Iterator[Step]:
     for axis, size, stride in layout.slots:
         if axis is not None and axis in axes:
             yield Step("slots", axis, stride, size)
@@ -31,8 +34,10 @@ def _digits(layout: Layout, axes: Sequence[int], wave: int) -> Iterator[Step]:
             shuffled = gcd(size, wave // place) if wave % place == 0 else 1
             for bit in range(shuffled.bit_length() - 1):
                 yield Step("lanes", axis, stride << bit, 2, place << bit)
-            if size > shuffled:
-                yield Step("threads", axis, stride * shuffled, size // shuffled, place * shuffled)
+            local = max(min(size, workgroup // place), 1)  # the rest is in other workgroups of a cluster
+            for low, high in ((shuffled, local), (local, size)):
+                if high > low:
+                    yield Step("threads", axis, stride * low, high // low, place * low)
         place *= size
 
 
@@ -40,21 +45,30 @@ def is_ordered(node: Node) -> bool:
     return node.op is ops.SCAN or node.attrs["identity"] is None
 
 
-def steps_of(node: Node, layout: Layout, wave: int) -> list[Step]:
+def steps_of(node: Node, layout: Layout, wave: int, workgroup: int) -> list[Step]:
     """Cheap steps first where the order is free; else neighbours first."""
-    steps = list(_digits(layout, node.attrs["axes"] if node.op is ops.REDUCE else [node.attrs["axis"]], wave))
+    steps = list(
+        _digits(layout, node.attrs["axes"] if node.op is ops.REDUCE else [node.attrs["axis"]], wave, workgroup)
+    )
     if is_ordered(node):
         return sorted(steps, key=lambda step: (-step.axis, step.stride))
-    return sorted(steps, key=lambda step: ("slots", "lanes", "threads").index(step.among))
+    shuffles = {step.place: step for step in steps if step.among == "lanes"}
+    planned = [step for step in steps if step.among == "slots"] + list(shuffles.values())
+    for step in steps:
+        if step.among == "threads":
+            places = [1 << bit for bit in range(step.size.bit_length() - 1)]
+            by_lanes = step.size > _FEW and step.size.bit_count() == 1 and shuffles.keys() >= set(places)
+            planned += [step._replace(by_lanes=True), *map(shuffles.__getitem__, places)] if by_lanes else [step]
+    return planned
 
 
-def scratch_bytes(node: Node, layout: Layout, wave: int) -> int:
+def scratch_bytes(node: Node, layout: Layout, wave: int, workgroup: int) -> int:
     """Every exchange through shared memory has room of its own, so one barrier serves it."""
     words = sum(max(arg.dtype.itemsize // 4, 1) for arg in node.args) + (node.attrs["identity"] is None)
     values, total = layout.slot_count, 0
-    for step in steps_of(node, layout, wave):
+    for step in steps_of(node, layout, wave, workgroup):
         if step.among == "slots":
             values //= step.size
         elif step.among == "threads":
-            total += 4 * words * values * layout.thread_count
+            total += 4 * words * values * workgroup
     return total

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 from rocroller.ir import ops
 from rocroller.ir.config import LARGEST_WORKGROUP
 from rocroller.ir.errors import ResourceError
 from rocroller.ir.nodes import Node
 from rocroller.passes.context import Context
-from rocroller.passes.tiling import WAVES, next_power_of_two
+from rocroller.passes.tiling import LONGEST_RESIDENT_ROW, WAVES, next_power_of_two
 
 _FEWEST_ELEMENTS = 4  # of the largest tile, for each lane: one vector
 _MOST_ELEMENTS = 32
@@ -18,23 +19,38 @@ _ACCUMULATORS = 64  # for each lane
 _PRODUCT_WAVES = 8  # beyond these, each wave is allowed too few registers for its accumulators
 
 
-def workgroup_size(tiles: Sequence[Node], context: Context) -> int:
+class Team(NamedTuple):
+    """The threads that share a kernel's tiles: one workgroup's, or those of a cluster of workgroups."""
+
+    workgroup: int
+    cluster: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.workgroup * self.cluster
+
+
+def choose_team(tiles: Sequence[Node], may_cluster: bool, context: Context) -> Team:
     target = context.target
     largest = max(tiles, key=lambda tile: prod(tile.sizes), default=None)
     elements = prod(largest.sizes) if largest else 1
-    if largest and elements > 2 * target.unit_registers:
+    most = target.largest_cluster if may_cluster and not context.config.workgroup else 1
+    cluster = min(next_power_of_two(elements // LONGEST_RESIDENT_ROW), most)
+    if largest and elements > 2 * target.unit_registers * cluster:
         cause = (
             f"A tile of shape {largest.sizes} is too large for {target.name}, "
             f"whose compute units have {target.unit_registers} registers each."
         )
         raise ResourceError.at(cause, largest.line, "use smaller tiles, or loop over this one with rr.tiles")
     if context.config.workgroup_shape:
-        return prod(context.config.workgroup_shape)
+        return Team(prod(context.config.workgroup_shape))
+    if cluster > 1:
+        return Team(LONGEST_RESIDENT_ROW // _MOST_ELEMENTS, cluster)
 
     def waves_for(count: int, each: int) -> int:
         return next_power_of_two(count // (each * target.wave))
 
     waves = min(waves_for(elements, _FEWEST_ELEMENTS), WAVES)
     if results := [prod(tile.sizes) for tile in tiles if tile.op is ops.DOT]:
-        return target.wave * max(waves, min(waves_for(max(results), _ACCUMULATORS), _PRODUCT_WAVES))
-    return min(target.wave * max(waves, waves_for(elements, _MOST_ELEMENTS)), LARGEST_WORKGROUP)
+        return Team(target.wave * max(waves, min(waves_for(max(results), _ACCUMULATORS), _PRODUCT_WAVES)))
+    return Team(min(target.wave * max(waves, waves_for(elements, _MOST_ELEMENTS)), LARGEST_WORKGROUP))
