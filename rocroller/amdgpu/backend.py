@@ -52,7 +52,7 @@ def compile_kernel(node: Node, target: Target, config: Config, most: tuple[int, 
         cause = f"Each lane would keep {peak} words at once, and {target} has {vectors} registers for them."
         raise ResourceError.at(cause, node.line, "use a smaller tile, or a larger workgroup")
     waves = max(_waves(kernel, target, peak + _LEAST_SPARE), 1)
-    budget = Budget(sgprs, vectors, min(_registers_each(waves, target), vectors))
+    budget = Budget(sgprs, vectors, min(_registers_each(waves, target), vectors), waves)
     if config.scheduler in (None, "priority") and rotate_loops(routine, budget.wanted - peak - _LEAST_SPARE):
         intervals = Intervals(routine.blocks, routine.entry)
     _schedule_and_allocate(routine, intervals, peak, budget, config).apply(kernel)
@@ -65,7 +65,8 @@ def _schedule_and_allocate(
     """The boldest schedule that costs neither waves nor scratch memory, or else the one that costs least."""
     attempts = []
     for gaps in _GAPS:
-        blocks = schedule(routine.blocks, intervals, budget.sgprs - 2 * gaps, budget.wanted - gaps, config)
+        allowed = budget._replace(sgprs=budget.sgprs - 2 * gaps, wanted=budget.wanted - gaps)
+        blocks = schedule(routine.blocks, intervals, allowed, config)
         attempts.append(allocate(replace(routine, blocks=blocks), budget))
         if (not attempts[-1].slots and attempts[-1].vectors <= budget.wanted) or peak >= budget.wanted - gaps:
             break

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -122,6 +122,17 @@ def _needed_before_loops(blocks: list[Block]) -> dict[int, int]:
     return needed
 
 
+def _out_of_turn(entering: Sequence[int], loop: Block, waitcnt: Row) -> int:
+    """What a loop reloads, and finds younger on its first trip than on the others. All would wait as the first must."""
+    counters = _Counters(_InFlight())
+    _walk(loop, counters, waitcnt)
+    steady, early, seen = counters.queues["vmcnt"], 0, 0
+    for first, later in zip(entering, steady, strict=False):
+        seen |= later
+        early |= first & ~seen
+    return early & counters.held
+
+
 def _add_wait(steps: list[Step], waitcnt: Row, limits: dict[str, int], before: Instruction) -> None:
     at = len(steps)
     if at and steps[-1][0].row is waitcnt:
@@ -173,8 +184,11 @@ def insert_waits(blocks: list[Block], processor: str) -> None:
         stale.remove(n := min(stale))
         counters = _Counters(entries[n])
         results[n] = _walk(blocks[n], counters, waitcnt)
-        if before_loops.get(n, 0) & counters.held:
-            _add_wait(results[n], waitcnt, counters.wait_for(before_loops[n]), blocks[n + 1].steps[0][0])
+        needed = before_loops.get(n, 0)
+        if needed and n + 1 in blocks[n + 1].successors and counters.held & _ANY_VM:
+            needed |= _out_of_turn(counters.queues["vmcnt"], blocks[n + 1], waitcnt)
+        if needed & counters.held:
+            _add_wait(results[n], waitcnt, counters.wait_for(needed), blocks[n + 1].steps[0][0])
         state = counters.state()
         for successor in blocks[n].successors:
             merged = entries[successor].merged(state) if successor in entries else state

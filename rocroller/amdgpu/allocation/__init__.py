@@ -22,6 +22,7 @@ class Budget(NamedTuple):
     sgprs: int
     vectors: int  # VGPRs and AGPRs together, that a lane can have at all
     wanted: int  # of those, without lowering the occupancy
+    waves: int  # that then share a SIMD
 
 
 def _count(numbers: Numbers) -> int:

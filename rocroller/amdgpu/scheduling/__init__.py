@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from random import Random
 
+from rocroller.amdgpu.allocation import Budget
 from rocroller.amdgpu.allocation.intervals import Intervals
 from rocroller.amdgpu.scheduling.graph import Graph
 from rocroller.amdgpu.scheduling.policies import at_random, by_priority, cooperative, round_robin
@@ -14,18 +15,18 @@ from rocroller.ir.config import Config
 _POLICIES = {"priority": by_priority, "round_robin": round_robin, "cooperative": cooperative, "random": at_random}
 
 
-def schedule(blocks: list[Block], intervals: Intervals, scalars: int, vectors: int, config: Config) -> list[Block]:
-    """The blocks with their instructions in a new order, within these numbers of registers if the source order is."""
+def schedule(blocks: list[Block], intervals: Intervals, budget: Budget, config: Config) -> list[Block]:
+    """The blocks with their instructions in a new order, within the wanted registers if the source order is."""
     if config.scheduler == "sequential":
         return blocks
     policy, random = _POLICIES[config.scheduler or "priority"], Random(config.seed)
-    spare = spare_registers(intervals, scalars, vectors)
+    spare = spare_registers(intervals, budget.sgprs, budget.wanted)
 
     def reordered(block: Block) -> list[Op]:
         ops = block.ops[: block.free_part()]
         if len(ops) < 2:
             return block.ops
-        graph = Graph(ops)
+        graph = Graph(ops, block.target is block, budget.waves)
         bounds = graph.bounds
         order = policy(graph, Room(ops, bounds, intervals, spare, intervals.firsts[block]), random)
         return [op for step in order for op in ops[bounds[step] : bounds[step + 1]]] + block.ops[len(ops) :]

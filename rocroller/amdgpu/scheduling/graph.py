@@ -10,6 +10,7 @@ from rocroller.amdgpu import costs
 from rocroller.amdgpu.isa.rows import Row, Unit
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.targets import SIMDS, TARGETS
+from rocroller.amdgpu.timing.chips import CHIPS
 from rocroller.amdgpu.virtual import Op, Word
 
 # A step waits for its pipe to be free. Scalar instructions only wait for their turn to issue.
@@ -37,7 +38,7 @@ def _lds_cycles(instruction: Instruction) -> int:
 
 
 @cache
-def _timing(row: Row) -> Timing:
+def _timing(row: Row, waves: int) -> Timing:
     instruction, pipe = Instruction(row), _PIPE_OF.get(row.unit, SCALAR)
     issue, latency = costs.issue_cycles(instruction), costs.latency(instruction)
     busy = backlog = 0
@@ -51,6 +52,11 @@ def _timing(row: Row) -> Timing:
         busy += issue - costs.ISSUE  # another wave fills the matrix unit while this one sends data, and so gets ahead
     elif pipe == VMEM:
         busy = SIMDS * costs.pipe_cycles(instruction)
+        if row.writes:
+            busy = max(busy, busy * costs.SECTOR * latency // CHIPS[row.processor].loads_in_flight)
+        latency //= waves  # the others work meanwhile
+    elif row.name == "s_barrier":
+        issue += costs.ISSUE  # and its wait
     elif row.unit is Unit.SMEM:
         latency = costs.VECTOR_MEMORY_LATENCY  # they all go first, since a wait for one is a wait for all
     elif pipe == VALU and any(row.slots[n].takes == "s" for n in row.writes):
@@ -64,11 +70,11 @@ class Graph:
     """A step is an instruction with those glued to it. Steps are numbered in source order, which is always valid.
 
     `successors[step]` pairs each step that must follow with the cycles that should pass in between. `loads` are the
-    steps whose results take long, and which a later block may be waiting for."""
+    steps whose results take long, and which the next block may be waiting for. A loop's have until its next trip."""
 
     __slots__ = ("bounds", "loads", "successors", "timings", "waits_for")
 
-    def __init__(self, ops: list[Op]) -> None:
+    def __init__(self, ops: list[Op], is_loop: bool, waves: int) -> None:
         self.bounds = [n for n, op in enumerate(ops) if not op.glued]
         count = len(self.bounds)
         self.bounds.append(len(ops))
@@ -82,13 +88,13 @@ class Graph:
         self.loads: list[int] = []
         step = -1
         for op in ops:
-            timing = _timing(op.row)
+            timing = _timing(op.row, waves if is_loop else 1)
             if op.glued:
                 timings[step] = max(timings[step], timing, key=_latency)._replace(issue=timings[step].issue + timing[1])
             else:
                 step += 1
                 timings.append(timing)
-            if op.row.counter and op.writes:
+            if op.row.counter and op.writes and not is_loop:
                 self.loads.append(step)
             before: dict[int, int] = {}
             is_product = timing[0] == MATRIX

@@ -11,53 +11,59 @@ from rocroller.amdgpu.scheduling.graph import MATRIX, PIPES, SCALAR, VALU, Graph
 from rocroller.amdgpu.scheduling.room import Room
 
 _NEVER = 1 << 60
+_HORIZON = 256  # cycles: a step that is due later than this must leave...
+_RESERVE = 16  # ...these vector registers to more urgent ones
 _CHOICES = 64  # the earliest ready steps, among which the simpler schedulers choose
 
 
 def _deadlines(graph: Graph) -> list[int]:
-    """When each step must issue, if none is to come later than it would in source order with no waiting."""
+    """When each step must issue, counted back from the block's end, if each pipe serves its steps in source order and
+    all pipes work at once."""
     timings, successors = graph.timings, graph.successors
-    deadlines, now = [0] * len(timings), 0
+    deadlines, following = [0] * len(timings), [0] * len(PIPES)
     for step in graph.loads:
         deadlines[step] = -timings[step].latency
     for step in reversed(range(len(timings))):
-        now -= timings[step][1]
-        deadline = min(now, deadlines[step])
+        pipe, issue, busy, _, _, _ = timings[step]
+        deadline = following[pipe] = min(following[pipe] - (busy or issue), deadlines[step])
         for later, cycles in successors[step]:
             if deadlines[later] - cycles < deadline:
                 deadline = deadlines[later] - cycles
         deadlines[step] = deadline
+        if busy:
+            following[pipe] = deadline
     return deadlines
 
 
 def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
-    """Plays the block cycle by cycle. A matrix instruction issues as soon as it can, and in the cycles between goes
-    whatever else can issue without waiting, the most urgent first."""
+    """Plays the block cycle by cycle. A matrix instruction issues as soon as it can. In the gap before the next goes
+    whatever fits there, the most urgent first; what fits in no gap goes at the start of one."""
     timings, successors, waits_for, done = graph.timings, graph.successors, graph.waits_for, room.done
     count, deadlines = len(timings), _deadlines(graph)
     ready_at, free_at = [0] * count, [0] * len(PIPES)
     coming = [(0, step) for step in range(count) if not waits_for[step]]
     ready: list[list[tuple[int, int]]] = [[] for _ in PIPES]
     order: list[int] = []
-    now, last = 0, SCALAR
+    now = gap_starts = 0
     while len(order) < count:
         while coming and coming[0][0] <= now:
             step = heappop(coming)[1]
             heappush(ready[timings[step][0]], (deadlines[step], step))
-        best, later, product_at = None, coming[0][0] if coming else _NEVER, _NEVER
+        best, later, gap_ends = None, coming[0][0] if coming else _NEVER, _NEVER
+        urgent = deadlines[room.first] + _HORIZON
         for pipe, queue in enumerate(ready):
             while queue and done[queue[0][1]]:
                 heappop(queue)
             if not queue or (best and best < queue[0]):
                 continue
-            step = queue[0][1]
-            if (start := free_at[pipe] - timings[step][4]) > now:
-                later = min(later, start)
-                if pipe == MATRIX and last != MATRIX:
-                    product_at = start
-            elif pipe != MATRIX and now + timings[step][1] > product_at:
-                continue
-            elif room.allows(step):
+            deadline, step = queue[0]
+            _, issue, _, _, backlog, _ = timings[step]
+            if (start := free_at[pipe] - backlog) > now:
+                if start < later:
+                    later = start
+                if pipe == MATRIX and now > gap_starts:
+                    gap_ends = start
+            elif now + issue <= gap_ends and room.allows(step, _RESERVE if deadline > urgent else 0):
                 best = queue[0]
                 if pipe == MATRIX:
                     break
@@ -66,10 +72,9 @@ def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
         if not best and (start := max(ready_at[step], free_at[pipe] - backlog)) > now:
             now = min(start, later)
             continue
-        if not best and pipe != MATRIX and now + issue > product_at:
-            now, last = later, MATRIX if later == product_at else last
+        if not best and now + issue > gap_ends:
+            now = later
             continue
-        last = pipe
         order.append(step)
         room.take(step)
         start = max(free_at[pipe], now)
@@ -82,6 +87,7 @@ def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
         free_at[pipe] = start + busy
         if vector:
             free_at[VALU] = now + vector
+        gap_starts = now + vector if pipe == MATRIX else -1
         now += issue
     return order
 

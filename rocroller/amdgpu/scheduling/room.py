@@ -14,6 +14,7 @@ from rocroller.amdgpu.virtual import Op, Word
 _FIELD_BYTES = 4  # for each instruction: spare vector registers in the low half, and scalar ones in the high half
 _FIELD = 8 * _FIELD_BYTES
 _UNITS = {"v": 1, "s": 1 << _FIELD // 2}
+_VECTORS = _UNITS["s"] - 1
 _SIGNS = sum(_UNITS.values()) << _FIELD // 2 - 1  # set in a field while its numbers are not negative
 
 
@@ -37,14 +38,13 @@ class _Tenant:
 class Room:
     """`first` is the earliest step not taken, which is always allowed."""
 
-    __slots__ = ("_bounds", "_count", "_ones", "_signs", "_spare", "_tenants", "done", "first")
+    __slots__ = ("_bounds", "_count", "_ones", "_spare", "_tenants", "done", "first")
 
     def __init__(self, ops: Sequence[Op], bounds: list[int], intervals: Intervals, spare: bytes, at: int) -> None:
         """`at` is the place of the first instruction among the intervals."""
         count = self._count = len(ops)
         self._bounds, self.first, self.done = bounds, 0, [False] * len(bounds)
         self._ones = int.from_bytes((1).to_bytes(_FIELD_BYTES, "little") * count, "little")
-        self._signs = self._ones * _SIGNS
         self._spare = int.from_bytes(spare[_FIELD_BYTES * at : _FIELD_BYTES * (at + count)], "little")
         self._tenants: list[list[_Tenant]] = []
         known: dict[Word, _Tenant | None] = {}
@@ -74,11 +74,16 @@ class Room:
                 spare += tenant.size * (ones >> _FIELD * (count - tenant.end + first))
         return spare
 
-    def allows(self, step: int) -> bool:
+    def allows(self, step: int, reserve: int = 0) -> bool:
+        """If it takes any vector registers, it must leave `reserve` of them."""
         if step == self.first:
             return True
-        signs = self._signs >> _FIELD * (self._count - self._bounds[step] + self._bounds[self.first])
-        return self._after(step) & signs == signs
+        after = self._after(step)
+        if after & _VECTORS >= self._spare & _VECTORS:
+            reserve = 0
+        ones = self._ones >> _FIELD * (self._count - self._bounds[step] + self._bounds[self.first])
+        signs = ones * _SIGNS
+        return after - reserve * ones & signs == signs
 
     def take(self, step: int) -> None:
         done, bounds = self.done, self._bounds
