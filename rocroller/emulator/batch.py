@@ -26,6 +26,7 @@ class Clock:
         self.describe = describe
         self.events: list[Instruction] = []
         self.changes = 0  # counts the instructions that may have changed a memory, so that waiting can be told apart
+        self.careful = False  # some wave has waited, so a store counts only if it does change something
         self.loads = 0
         self.polls = 0  # the loads that can see another workgroup's stores
 

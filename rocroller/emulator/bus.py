@@ -62,13 +62,16 @@ class Bus:
                 words[index] = (dword | bits if number else dword, doubt)
         return words
 
-    def store(self, request: Request, dwords: Sequence[Array]) -> None:
-        size = request.size
+    def store(self, request: Request, dwords: Sequence[Array], compares: bool) -> bool:
+        """Whether memory changed. Unless it `compares`, it says so anyway."""
+        size, changed = request.size, not compares
         for part in self._writable_parts(request):
             flat = [compress(dword, request.shape, part.mask) for dword in dwords]
             differs = partial(_differs, part.region.data, part.offsets, size, flat)
             perform = partial(scatter, part.region.data, part.offsets, size, flat)
+            changed = changed or some(differs())
             self._ordered(self.ordering.write, part, request, COHERENT * request.coherent, differs, perform)
+        return changed
 
     def atomic(self, request: Request, atomic: Atomic, operands: Sequence[Array]) -> tuple[Array, bool]:
         """The bits that each lane found, and whether memory changed."""
@@ -79,8 +82,8 @@ class Bus:
                 raise part.refuse(int(misaligned.argmax()), "updates {}, which is misaligned")
             everyone = partial(np.ones, len(offsets), bool)
             self._ordered(self.ordering.write, part, request, COHERENT | ATOMIC, everyone, lambda: None)
-            old = atomic.apply(data, offsets, [compress(operand, request.shape, part.mask) for operand in operands])
-            changed |= bool((data.view(old.dtype)[offsets // atomic.size] != old).any())
+            old, differs = atomic.apply(data, offsets, [compress(each, request.shape, part.mask) for each in operands])
+            changed |= differs
             found |= expand(old, request.shape, part.mask)
         return found, changed
 

@@ -82,7 +82,10 @@ class Lds:
         for _, times, unfinished in self._meetings(access, [kind]):  # waves in lockstep may have overwritten each other
             self._refuse(access, kind, times * (unfinished & self._changes(access, words)))
 
-    def atomic(self, atomic: Atomic, at: Array, operands: Sequence[Array], mask: Array | None, time: int) -> Array:
+    def atomic(
+        self, atomic: Atomic, at: Array, operands: Sequence[Array], mask: Array | None, time: int
+    ) -> tuple[Array, bool]:
+        """The bits that each lane found, and whether LDS changed."""
         refuse(at % atomic.size, mask, "updates LDS at {:#x}, which is misaligned", at)
         access = self._admit(ATOMIC, at, atomic.size, mask, time)
         for kind, times, unfinished in self._meetings(access):
@@ -95,7 +98,8 @@ class Lds:
         bits.separate(shape[0])
         mask = None if mask is None else np.broadcast_to(mask, shape)
         flat = [compress(operand, shape, mask) for operand in operands]
-        return expand(atomic.apply(bits.data, compress(bits.origins + access.at, shape, mask), flat), shape, mask)
+        old, changed = atomic.apply(bits.data, compress(bits.origins + access.at, shape, mask), flat)
+        return expand(old, shape, mask), changed
 
     def _admit(self, kind: Kind, at: Array, size: int, mask: Array | None, time: int) -> Access:
         """Check the bounds. Disabled lanes are given address 0."""
@@ -139,10 +143,7 @@ class Lds:
 
     def _changes(self, access: Access, words: Sequence[Word]) -> Array:
         """The cells that a store would change, shaped as in a meeting. Storing what is there already harms nobody."""
-        wrong = []
-        for (present, doubt), (bits, unsure) in zip(self.memory.load(access.at, access.size, None), words, strict=True):
-            wrong.append(present ^ bits if doubt is None or unsure is not None else present ^ bits | doubt)
-        by_byte = np.stack(np.broadcast_arrays(*wrong), axis=3).view(np.uint8)[..., : access.size]
+        by_byte = self.memory.changes(access.at, access.size, words, None)
         by_cell = by_byte.reshape(*by_byte.shape[:3], -1, self.cell).any(axis=4, keepdims=True)
         return np.moveaxis(np.asarray(by_cell), 3, 0)
 

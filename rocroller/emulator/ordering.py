@@ -249,10 +249,8 @@ class Ordering:
                 if name == "write":
                     stamps[lanes[~differs()[lanes]]] |= SHARED
                 elif not (flags & ATOMIC and self.history.retries_atomics):
-                    no_barrier = ~foreign & (
-                        earlier >> _TIME_SHIFT > self._of(self.progress.last_barrier, waves[lanes])
-                    )
-                    if some(no_barrier):
+                    last_barrier = self._of(self.progress.last_barrier, waves[lanes])
+                    if some(no_barrier := ~foreign & (earlier >> _TIME_SHIFT > last_barrier)):
                         self._refuse(no_barrier & differs()[lanes], earlier, lanes, "read", _NO_BARRIER)
         perform()
         written[cells] = stamps

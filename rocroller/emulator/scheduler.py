@@ -196,6 +196,7 @@ class Scheduler:
         if before and before.step is cohort.step and (before.waves == self._mask(cohort)).all():
             self.snapshot = None
             cohort.asleep = all(now is then or (now == then).all() for now, then in zip(bits, before.bits, strict=True))
+            clock.careful |= cohort.asleep
             if cohort.asleep and before.changes == clock.changes and before.loads < clock.loads:
                 cohort.stuck_since = clock.changes
         elif self.trips % _TRIPS_BETWEEN_LOOKS == 0:

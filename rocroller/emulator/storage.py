@@ -76,8 +76,8 @@ class Atomic(NamedTuple):
     def size(self) -> int:
         return np.dtype(self.dtype).itemsize
 
-    def apply(self, data: Array, at: Array, operands: Sequence[Array]) -> Array:
-        """Update memory for each lane in turn, and give the bits that each lane found."""
+    def apply(self, data: Array, at: Array, operands: Sequence[Array]) -> tuple[Array, bool]:
+        """Update memory for each lane in turn. Gives the bits that each lane found, and whether memory changed."""
         memory: Array = data.view(self.dtype)
         index = at // self.size
         operands = [operand.view(self.dtype) for operand in operands]
@@ -103,7 +103,8 @@ class Atomic(NamedTuple):
             starts, ends = starts[more] + 1, ends[more]
         if self.flush:
             memory[index] = self.flush(memory[index])
-        return found.view(UNSIGNED[self.size])
+        found = found.view(UNSIGNED[self.size])
+        return found, some(memory[index].view(found.dtype) != found)
 
 
 class GroupBytes:
@@ -146,6 +147,14 @@ class PrivateMemory:
             at = np.where(mask, at, 0)
         doubts = self.doubts.load(at, size)
         return list(zip(self.bits.load(at, size), [doubt if some(doubt) else None for doubt in doubts], strict=True))
+
+    def changes(self, at: Array, size: int, words: Sequence[Word], mask: Array | None) -> Array:
+        """The bytes that a store would change, along a new last axis."""
+        wrong = []
+        for (present, doubt), (bits, unsure) in zip(self.load(at, size, mask), words, strict=True):
+            differing = present ^ bits if doubt is None or unsure is not None else present ^ bits | doubt
+            wrong.append(differing if mask is None else differing * mask)
+        return np.stack(np.broadcast_arrays(*wrong), axis=3).view(np.uint8)[..., :size]
 
     def store(self, at: Array, size: int, words: Sequence[Word], mask: Array | None) -> None:
         self.bits.store(at, size, [bits for bits, _ in words], mask)

@@ -61,7 +61,7 @@ def test_a_wait_on_one_path_does_not_cover_the_waves_on_the_other():
         (f"ds_write_b32 v1, v0; {LGKM}; «s_barrier»; ds_write_b32 v3, v0", "write .* write"),
         (f"ds_write_b32 v1, v0; {LGKM}; «s_barrier»; ds_add_u32 v3, v0", "atomic .* write"),
         (
-            f"v_mov_b32 v5, 0; ds_write_b32 v5, v5; {LGKM}; «s_barrier»; v_mov_b32 v6, 1; ds_write_b32 v5, v6",
+            f"v_mov_b32 v5, 0; v_mov_b32 v6, 1; ds_write_b32 v5, v5; {LGKM}; «s_barrier»; ds_write_b32 v5, v6",
             "write .* write",
         ),
         ("v_and_b32 v4, 252, v1; «v_and_b32 v0, 63, v0»; ds_write_b32 v4, v0", "write .* write"),
@@ -250,10 +250,28 @@ def test_barriers_pair_up_by_count_and_a_wave_may_not_miss_one():
     check_both(body, "wave 0.*barrier mismatch: wave 1", workgroup=128)
 
 
-def test_waiting_for_a_flag_that_nobody_sets_is_a_deadlock():
-    body = f"poll:; global_load_dword v2, v1, s[6:7] sc1; {WAIT}; v_cmp_eq_u32 vcc, 0, v2; s_cbranch_vccnz poll"
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        "",
+        f"ds_write_b32 v1, v2; {LGKM}; s_barrier",
+        "ds_write_b32 v1, v2; ds_or_b32 v1, v2",
+        "scratch_store_dword off, v2, off",
+        "global_store_dword v1, v2, s[4:5]",
+    ],
+)
+def test_waiting_for_a_flag_that_nobody_sets_is_a_deadlock(meanwhile):
+    body = f"poll:; global_load_dword v2, v1, s[6:7] sc1; {WAIT}; {meanwhile}; v_cmp_eq_u32 vcc, 0, v2;"
+    body += "s_cbranch_vccnz poll"
     with pytest.raises(KernelFault, match="deadlock"):
         run(body, grid=300)
+
+
+def test_a_loop_that_counts_in_memory_alone_is_no_deadlock():
+    body = f"""v_mov_b32 v2, 0; ds_write_b32 v1, v2; again:; ds_read_b32 v2, v1; {LGKM}; v_add_u32 v2, 1, v2;
+        ds_write_b32 v1, v2; v_cmp_ne_u32 vcc, 60, v2; v_mov_b32 v2, 0; s_cbranch_vccnz again;
+        ds_read_b32 v2, v1; {LGKM}; {STORE}"""
+    assert set(run(body)) == {60}
 
 
 def test_workgroups_that_wait_for_each_other_must_all_fit_on_the_chip():
@@ -276,7 +294,7 @@ def test_workgroups_that_wait_for_each_other_must_all_fit_on_the_chip():
         ("global_load_dword v2, v1, s[4:5] offset:2", "not a multiple of 4"),
         (f"{BUFFER}; v_mov_b32 v3, -4; buffer_load_dword v2, v3, s[8:11], 0 offen offset:4", "wraps"),
         (
-            f"{BUFFER}; s_mov_b32 s12, 256; buffer_store_dwordx4 v[4:7], off, s[8:11], s12 offset:256; v_mov_b32 v4, 0",
+            f"{BUFFER}; buffer_store_dwordx4 v[4:7], off, s[8:11], s10 offset:256; v_mov_b32 v4, 0",
             "wide store",
         ),
     ],

@@ -15,13 +15,14 @@ from rocroller.amdgpu.registers import M0, register
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.bus import Request
 from rocroller.emulator.counters import Load
-from rocroller.emulator.findings import LANES, Array, Unsupported, first_wave, refuse
+from rocroller.emulator.findings import LANES, Array, Unsupported, first_wave, refuse, some
 from rocroller.emulator.instructions import minifloats
 from rocroller.emulator.instructions.addressing import Descriptor, Route, Space, address_part, by_field, resolver
 from rocroller.emulator.instructions.atomics import atomic_of
 from rocroller.emulator.instructions.operands import Context, low_bits, nothing, numbers
 from rocroller.emulator.lds import FILL, WRITE
-from rocroller.emulator.waves import LANE, ZERO, Word, all_lanes, both, join, split, uniform
+from rocroller.emulator.storage import PrivateMemory
+from rocroller.emulator.waves import LANE, ZERO, Word, all_lanes, any_within, both, join, split, uniform
 
 _UNDEFINED_SOURCES = "it stems from a register, LDS or scratch never written, or from between an array's elements"
 _SIGNED = re.compile(r"_(sbyte|sshort|i8|i16)")
@@ -138,19 +139,22 @@ class _Transfer:
         routes, time = self._start(batch)
         waves = batch.waves
         words = self._rearranged([waves.read(number, waves.lanes) for number in self.data])
-        batch.clock.changes += 1
         for route in routes:
             part = words[route.first : route.first - -route.size // 4]
             if route.space is Space.LDS:
+                _count_change(batch, batch.lds.memory, route.at, route, part)
                 batch.lds.store(WRITE, route.at, route.size, part, route.mask, time)
             elif route.space is Space.SCRATCH:
-                batch.scratch.store(self._in_scratch(batch, route), route.size, part, route.mask)
+                at = self._in_scratch(batch, route)
+                _count_change(batch, batch.scratch, at, route, part)
+                batch.scratch.store(at, route.size, part, route.mask)
             else:
                 for number, (_, doubt) in zip(self.data[route.first :], part, strict=False):
                     if doubt is not None:
                         cause = f"stores an undefined value from {register(number, 1)}: {_UNDEFINED_SOURCES}"
                         refuse(doubt << 8 * max(4 - route.size, 0), route.mask, cause)
-                batch.bus.store(self._request(batch, route, time), [bits for bits, _ in part])
+                request, clock = self._request(batch, route, time), batch.clock
+                clock.changes += batch.bus.store(request, [bits for bits, _ in part], compares=clock.careful)
                 if self.coherent or self.one_l2:
                     batch.ordering.signal(waves.running, time)
 
@@ -163,7 +167,7 @@ class _Transfer:
             data = [waves.defined(number, "the atomic's operand", route.mask) for number in self.data]
             operands = data if self.size == 4 else [join(*data[n : n + 2]) for n in range(0, len(data), 2)]
             if route.space is Space.LDS:
-                old, changed = batch.lds.atomic(self.combine, route.at, operands, route.mask, time), True
+                old, changed = batch.lds.atomic(self.combine, route.at, operands, route.mask, time)
             elif route.space is Space.GLOBAL and route.size == self.size:
                 old, changed = batch.bus.atomic(self._request(batch, route, time), self.combine, operands)
                 batch.ordering.signal(waves.running, time)
@@ -176,6 +180,12 @@ class _Transfer:
         old_words = split(found.astype(np.uint64))[: self.size // 4]
         for number, bits in zip(self.results, old_words, strict=False):
             waves.write(number, bits, None, waves.lanes)
+
+
+def _count_change(batch: Batch, memory: PrivateMemory, at: Array, route: Route, words: Sequence[Word]) -> None:
+    """Before a store, whose bounds may yet be refused."""
+    comparable = batch.clock.careful and not any_within(at + route.size > memory.bits.size, route.mask)
+    batch.clock.changes += not comparable or some(memory.changes(at, route.size, words, route.mask))
 
 
 def _check_alignment(route: Route) -> None:
