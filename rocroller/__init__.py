@@ -9,14 +9,13 @@ if _typing.TYPE_CHECKING:
     from rocroller import emulator as emulator
     from rocroller.public import *  # noqa: F403
 
-_SUBPACKAGES = ("amdgpu", "compiler", "emulator", "frontend", "ir", "nvptx", "passes", "public", "runtime")
+__version__ = "0.1.0"
+_SUBPACKAGES = ("amdgpu", "compiler", "emulator", "frontend", "ir", "nvptx", "passes", "public", "runtime", "tools")
 
 
 def __getattr__(name: str) -> _typing.Any:
     if name in _SUBPACKAGES:
         return _importlib.import_module(f"{__name__}.{name}")
-    if name == "__version__":
-        return _importlib.import_module("importlib.metadata").version(__name__)
     if name == "__all__" or not name.startswith("_"):
         public = _importlib.import_module(f"{__name__}.public")
         globals().update({each: getattr(public, each) for each in public.__all__}, __all__=public.__all__)

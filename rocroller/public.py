@@ -26,8 +26,10 @@ from rocroller.runtime.arrays import Array
 from rocroller.runtime.devices import device, synchronize
 from rocroller.runtime.frameworks import asarray
 from rocroller.tools.profiling import profile
+from rocroller.tools.tuning import tune
 
 __all__ = ["Array", "Compiled", "Config", "Kernel", "asarray", "device", "kernel", "profile", "spec", "synchronize"]
+__all__ += ["tune"]
 __all__ += ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 __all__ += ["bfloat16", "float16", "float32", "float64"]
 __all__ += ["Error", "FileError", "GuardError", "ResourceError", "TargetError", "TraceError"]

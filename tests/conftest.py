@@ -8,6 +8,7 @@ from rocroller.compiler import lowering
 from rocroller.ir.errors import DeviceError
 from rocroller.runtime import devices, reports
 from tests.judges.docket import Docket
+from tests.runtime.standins.fixtures import board, gpu, plug_in  # noqa: F401
 
 _DEVICES = {**{name: f"emulator:{name}" for name in devices.AMD_ARCHITECTURES}, "cuda": "cuda:0"}
 

@@ -1,4 +1,4 @@
-"""Installed outside the checkout, with only the dependencies that it declares, the package runs the README's example."""
+"""Installed outside the checkout, with only its declared dependencies, the package runs the README's example."""
 
 import os
 import shutil

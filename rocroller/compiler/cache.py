@@ -16,8 +16,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rocroller.compiler import encoding, files, lowering
-from rocroller.compiler.lowering import Code, Lowering, Request, first_broken
+from rocroller.compiler import encoding, files, lowering, targets
+from rocroller.compiler.lowering import Lowering, Request, first_broken
 from rocroller.ir.errors import describe
 
 _DEFAULT_LIMIT = 1 << 30
@@ -114,17 +114,14 @@ def lower(request: Request) -> Lowering:
     """`lowering.lower`, unless some process has done that already."""
     if not folder():
         return lowering.lower(request)
-    traced, target = request.traced, request.target
-    key = key_of((traced, request.assumed, request.config, target.name, target.compute_units, target.shared_bytes))
-    buffers = {f"traced_{buffer.name}": buffer for buffer in traced.buffers}
+    key = key_of((request.traced, request.assumed, request.config, targets.description(request.target)))
     for path, document, code_object in read(key):
         with suppress(*encoding.DECODING_ERRORS):
-            code = Code(*encoding.decode(document, buffers))
-            if not first_broken(code.guards, request.values):
+            found = Lowering.decoded(request, document, code_object)
+            if not first_broken(found.guards, request.values):
                 with suppress(OSError):
                     os.utime(path)
-                return Lowering(request, code, code_object)
+                return found
     made = lowering.lower(request)
-    variant = repr(sorted(guard.condition.key for guard in made.guards))
-    write(key, variant, encoding.encode(tuple(made.code), buffers), made.code_object)
+    write(key, repr(sorted(guard.condition.key for guard in made.guards)), made.encoded(), made.code_object)
     return made

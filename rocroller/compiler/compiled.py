@@ -28,7 +28,8 @@ class LaunchInfo(NamedTuple):
     kernel: str
     grid: tuple[int, int, int]  # workgroups
     workgroup: tuple[int, int, int]
-    args: tuple[Any, ...]  # the caller's arrays, NumPy arrays for results and workspaces, and NumPy scalars
+    # The caller's arrays, NumPy arrays for results and workspaces, NumPy scalars, and on sm_90 `plan.TensorMap`s.
+    args: tuple[Any, ...]
     dynamic_shared_bytes: int  # that the launch must ask for; AMD code objects declare their own
 
 
@@ -131,6 +132,12 @@ class Compiled:
         if target not in (None, compiled.target):
             raise FileError.at(f"{source} holds code for {compiled.target}, not for {target}.")
         return compiled
+
+    def c_header(self) -> str:
+        """For a C or C++ program: the code object, and functions that load it and launch it through HIP."""
+        from rocroller.compiler.c_header import format_header
+
+        return format_header(self._trace, self._lowering)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _parse, (saved.dump(self._contents), "The pickled kernel")

@@ -41,6 +41,8 @@ def _configured(config: Config, options: dict[str, Any]) -> Config:
 class Kernel:
     """A function that runs on a GPU. It is traced and compiled when a call first needs that."""
 
+    tuning: Any = None  # what `rr.tune` tried, if it made this kernel
+
     def __init__(self, function: Callable[..., Any], config: Config, backward: Backward | None = None) -> None:
         if not callable(function):
             raise TypeError(describe(f"rr.kernel takes a function, and options by keyword, not {function!r}."))

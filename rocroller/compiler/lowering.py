@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rocroller.compiler import targets
+from rocroller.compiler import encoding, targets
 from rocroller.ir import ops
 from rocroller.ir.config import Config
 from rocroller.ir.errors import ResourceError
 from rocroller.ir.expr import Expr, evaluate
 from rocroller.ir.facts import Facts, Guard
-from rocroller.ir.nodes import Program, Region
+from rocroller.ir.nodes import Buffer, Program, Region
 from rocroller.ir.plan import KernelInfo
 from rocroller.ir.target import Target
 from rocroller.passes.context import Context
@@ -73,6 +73,14 @@ class Lowering:
         self.executable = Executable(code.plan, code_object, self.target.most_workitems)
         self._lowered = lowered
 
+    def encoded(self) -> Any:
+        """Its code as plain data, for `decoded` with an equal request."""
+        return encoding.encode(tuple(self.code), _buffers_of(self.request))
+
+    @staticmethod
+    def decoded(request: Request, document: Any, code_object: bytes) -> Lowering:
+        return Lowering(request, Code(*encoding.decode(document, _buffers_of(request))), code_object)
+
     @functools.cached_property
     def assembly(self) -> str:
         return targets.assembly_of(self.target, self.code_object)
@@ -86,6 +94,11 @@ class Lowering:
         if name is None and self._lowered:
             return self._lowered
         return self.request.run_passes(self.request.context(self.code.shrink), name)
+
+
+def _buffers_of(request: Request) -> dict[str, Buffer]:
+    """A call finds its arrays by these very objects."""
+    return {f"traced_{buffer.name}": buffer for buffer in request.traced.buffers}
 
 
 def _without_kernel_bodies(region: Region) -> Region:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from rocroller.compiler import cache, encoding, files, targets
@@ -34,7 +33,7 @@ def dump(contents: Contents) -> bytes:
         "parameters": tuple(parameters),
         "signature": tuple(tuple(part) for part in signature if part),
         "trace": (trace.config, trace.symbols, trace.program, trace.result, trace.written, trace.guards),
-        "target": (made.target.name, made.target.compute_units, made.target.shared_bytes),
+        "target": targets.description(made.target),
         "values": dict(made.request.values),
         "code": tuple(made.code),
         "grid": grid,
@@ -56,8 +55,7 @@ def parse(data: bytes, source: str) -> Contents:
     try:
         fields = encoding.decode(document, {})
         trace = Trace(tuple(Part(*part) for part in fields["signature"]), *fields["trace"])
-        name, compute_units, shared_bytes = fields["target"]
-        target = replace(targets.named(name), compute_units=compute_units, shared_bytes=shared_bytes)
+        target = targets.described(*fields["target"])
         request = Request(trace.program, trace.guards, target, trace.config, fields["values"])
         made = Lowering(request, Code(*fields["code"]), code_object)
         return Contents(Parameters(*fields["parameters"]), trace, made, fields["grid"], fields["compiler"])

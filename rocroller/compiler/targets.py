@@ -29,13 +29,20 @@ def named(name: str) -> Target:
     raise TargetError.at(f"No target is named {name!r}.", fix=f"name one of {known}")
 
 
+def description(target: Target) -> tuple[str, int, int]:
+    """Its name and its size, since chips of one architecture differ."""
+    return target.name, target.compute_units, target.shared_bytes
+
+
 @functools.cache
+def described(name: str, compute_units: int, shared_bytes: int) -> Target:
+    return replace(named(name), compute_units=compute_units, shared_bytes=shared_bytes)
+
+
 def of_device(device: Device) -> Target:
-    """The device's target, with its own size: chips of one architecture differ."""
-    target = named(device.architecture)
     if isinstance(device, Emulator):
-        return target
-    return replace(target, compute_units=device.compute_units, shared_bytes=device.shared_bytes)
+        return named(device.architecture)
+    return described(device.architecture, device.compute_units, device.shared_bytes)
 
 
 def assembly_of(target: Target, code_object: bytes) -> str:
@@ -62,7 +69,7 @@ def replacements(target: Target, old: bytes, new: bytes, kernels: Sequence[Kerne
 def _interfaces(target: Target, code_object: bytes) -> dict[str, object]:
     if not is_amd(target):
         entries = re.findall(r"\.entry\s+(\w+)\s*\(([^)]*)\)", code_object.decode(errors="replace"))
-        return {name: re.findall(r"\.param\s+\.[a-z](\d+)", parameters) for name, parameters in entries}
+        return {name: re.findall(r"\.[a-z](\d+)\s+\w+(\[\d+\])?", parameters) for name, parameters in entries}
     from rocroller.amdgpu.code_object import read_code_object
 
     module = read_code_object(code_object)

@@ -108,13 +108,17 @@ class Trace:
             return Mismatch(guard.reason, guard.line)
         return bound
 
+    def request(self, target: Target, values: Values) -> Request:
+        return Request(self.program, self.guards, target, self.config, values)
+
     def lowering(self, target: Target, values: Values) -> Lowering:
         """Threads that arrive together each compile, since a lock would be held for ever in a fork's child."""
-        known = self._lowerings.setdefault(target, [])
-        found = next((each for each in known if not first_broken(each.guards, values)), None)
-        if not found:
-            known.append(found := cache.lower(Request(self.program, self.guards, target, self.config, values)))
-        return found
+        found = next((each for each in self._lowerings.get(target, ()) if not first_broken(each.guards, values)), None)
+        return found or self.adopt(cache.lower(self.request(target, values)))
+
+    def adopt(self, made: Lowering) -> Lowering:
+        self._lowerings.setdefault(made.target, []).append(made)
+        return made
 
     def run(self, code: Lowering, call: Call) -> Any:
         """Make the call, and give what the function returns."""

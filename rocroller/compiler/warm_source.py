@@ -22,7 +22,7 @@ from rocroller.ir.errors import CompilerBug
 from rocroller.ir.expr import Expr, Index, Polynomial, SourceWriter, Var, at_most, free_variables, partition, zero
 from rocroller.ir.facts import Guard
 from rocroller.ir.nodes import Buffer, Role
-from rocroller.ir.plan import Launch, Repeat, Scalar, Step
+from rocroller.ir.plan import Launch, Repeat, Scalar, Step, TensorMap
 from rocroller.runtime import reports
 from rocroller.runtime.call import REPORTING, Call, values_of
 from rocroller.runtime.executable import Executable
@@ -99,7 +99,7 @@ class Specialisation(Source):
         super().__init__(host_functions.NAMESPACE | framework.names)
         self.names.update(DECLINED=DECLINED, PACKING_ERRORS=PACKING_ERRORS, View=View)
         self.names.update(pages=reports.pages, undelivered=reports.undelivered, deliver=reports.deliver)
-        self._trace, self._executable, self._call = trace, executable, call
+        self._trace, self._executable, self._call, self._gpu = trace, executable, call, gpu
         self._framework, self._symbols, self._loaded = framework, symbols, gpu.load(executable)
         self._fixed = free_variables(each for buffer in call.operands for each in (*buffer.shape, *buffer.strides))
         self._once = SourceWriter("once")
@@ -207,7 +207,7 @@ class Specialisation(Source):
     def _launch(self, launch: Launch, writer: _HoistingWriter) -> list[str]:
         """`Launcher.launch` without its precautions. On any trouble it does the job itself, or raises."""
         launcher, workgroups = self._loaded.launchers[launch.kernel], writer.name(launch.workgroups)
-        arguments = ", ".join(writer.name(a.value) if isinstance(a, Scalar) else _address(a) for a in launch.arguments)
+        arguments = ", ".join(self._argument(slot, writer) for slot in launch.arguments)
         attempt = launcher.source(self.constant, workgroups, arguments)
         return [
             f"if {workgroups} > 0:",
@@ -217,6 +217,13 @@ class Specialisation(Source):
             "        failed = True",
             f"    if failed: {self.constant(launcher.launch)}({workgroups}, stream, {arguments})",
         ]
+
+    def _argument(self, slot: TensorMap | Buffer | Scalar, writer: _HoistingWriter) -> str:
+        if not isinstance(slot, TensorMap):
+            return writer.name(slot.value) if isinstance(slot, Scalar) else _address(slot)
+        address = f"{_address(slot.buffer)} + {writer.name(slot.offset)}"
+        layout = ", ".join(_tuple(map(writer.name, part)) for part in (slot.extents, slot.strides, slot.box))
+        return f"{self.constant(self._gpu.tensor_map)}({slot.buffer.dtype.itemsize}, {address}, {layout})"
 
     def _returned(self, tree: Any) -> str:
         if (branches := trees.branches_of(tree)) is not None:

@@ -147,14 +147,13 @@ class Call:
             addresses.update({buffer: staging.place(buffer, base).address for buffer in staging.views})
             staging.upload(gpu, base, stream)
         values = self.values | {repr(buffer.address): addresses[buffer] for buffer in self.operands}
-        dispatches = executable.dispatches(values)
+        launches = [(each, each.packable(addresses, gpu)) for each in executable.dispatches(values)]
 
         others = {operand.framework.stream(gpu) for operand in self.operands.values() if operand.view.gpu}
         for other in others:
             gpu.order(other, stream)
-        for launch, workgroups, arguments in dispatches:
-            numbers = [addresses[each] if isinstance(each, Buffer) else each for each in arguments]
-            loaded.launchers[launch.kernel].launch(workgroups, stream, *numbers)
+        for (launch, workgroups, _), arguments in launches:
+            loaded.launchers[launch.kernel].launch(workgroups, stream, *arguments)
         for other in others:
             gpu.order(stream, other)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -10,17 +11,23 @@ from typing import Any
 
 from rocroller.ir.errors import DeviceError
 from rocroller.ir.plan import Launch
-from rocroller.runtime.gpu import Calls, Gpu, absent
+from rocroller.runtime.gpu import TENSOR_MAP_BYTES, Calls, Gpu, Sizes, absent, aligned_memory
+from rocroller.runtime.views import ALIGNMENT
 
 _OLDEST = 80
 _SHARED_WITHOUT_ASKING = 48 << 10
 _LOG_BYTES = 1 << 14
+_LIBRARY = "libcuda.so.1"
+# The numbers of cuda.h's enumerations for a tensor map: by bytes, then those that never vary.
+_UNSIGNED_TYPES, _SWIZZLES = {1: 0, 2: 1, 4: 2, 8: 4}, {32: 1, 64: 2, 128: 3}
+_NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+_MOST_TENSOR_MAPS = 4096
 
 
 def open_gpu(ordinal: int) -> Gpu:
     name = f"cuda:{ordinal}"
     try:
-        ctypes.CDLL("libcuda.so.1")  # far quicker than importing the bindings only to find no driver
+        ctypes.CDLL(_LIBRARY)  # far quicker than importing the bindings only to find no driver
     except OSError:
         raise absent(name, "NVIDIA's driver is not installed") from None
     try:
@@ -116,6 +123,26 @@ class CudaGpu(Gpu):
             limit = self.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self.ask("cuFuncSetAttribute", function, limit, launch.shared_bytes)
         return launch.shared_bytes
+
+    @functools.cached_property
+    def tensor_map(self) -> Callable[..., bytes]:  # type: ignore[override]
+        return functools.lru_cache(_MOST_TENSOR_MAPS)(self._encode_tensor_map)
+
+    @functools.cached_property
+    def _library(self) -> ctypes.CDLL:
+        return ctypes.CDLL(_LIBRARY)
+
+    def _encode_tensor_map(self, itemsize: int, address: int, extents: Sizes, strides: Sizes, box: Sizes) -> bytes:
+        """Through ctypes, which lets us align the map as the driver requires."""
+        encoded, rank = aligned_memory(TENSOR_MAP_BYTES), len(extents)
+        wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+        start = ctypes.c_void_p(address or ALIGNMENT)  # an empty tensor's pointer may be null
+        layout = rank, start, wide(*extents), wide(*strides), narrow(*box), narrow(*[1] * rank)
+        options = _NOT_INTERLEAVED, _SWIZZLES[box[0] * itemsize], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
+        with self.current():
+            status = self._library.cuTensorMapEncodeTiled(encoded, _UNSIGNED_TYPES[itemsize], *layout, *options)
+        self.check(f"cuTensorMapEncodeTiled of {extents} by {strides}", self.driver.CUresult(status))
+        return encoded.raw
 
     def parameters(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, Any, object]:
         pointers = (ctypes.c_void_p * len(offsets))(*[address + offset for offset in offsets])

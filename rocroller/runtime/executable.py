@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocroller.ir import dtypes
 from rocroller.ir.errors import ResourceError, describe
 from rocroller.ir.expr import Expr, evaluate
 from rocroller.ir.nodes import Buffer, Program, Role
-from rocroller.ir.plan import Launch, Repeat, Scalar, Step, steps_of
+from rocroller.ir.plan import Launch, Repeat, Scalar, Step, TensorMap, steps_of
+
+if TYPE_CHECKING:
+    from rocroller.runtime.gpu import Gpu
 
 _MOST_WORKGROUPS = (1 << 31) - 1
 
@@ -19,14 +22,28 @@ class Dispatch(NamedTuple):
 
     launch: Launch
     workgroups: int
-    arguments: list[Any]  # buffers, and numbers that are not yet converted
+    arguments: list[Any]  # buffers, tensor maps of plain numbers, and numbers that are not yet converted
 
     def converted(self, arrays: Mapping[Buffer, Any]) -> list[Any]:
-        """The arguments as arrays and NumPy scalars."""
-        return [
-            dtypes.convert(value, slot.dtype) if isinstance(slot, Scalar) else arrays[slot]
-            for slot, value in zip(self.launch.arguments, self.arguments, strict=True)
-        ]
+        """The arguments as arrays, tensor maps of arrays, and NumPy scalars."""
+
+        def convert(slot: Any, value: Any) -> Any:
+            if isinstance(slot, TensorMap):
+                return value._replace(buffer=arrays[slot.buffer])
+            return dtypes.convert(value, slot.dtype) if isinstance(slot, Scalar) else arrays[slot]
+
+        return list(map(convert, self.launch.arguments, self.arguments))
+
+    def packable(self, addresses: Mapping[Buffer, int], gpu: Gpu) -> list[Any]:
+        """The arguments as a `Launcher` takes them."""
+
+        def convert(slot: Any, value: Any) -> Any:
+            if isinstance(slot, TensorMap):
+                address = addresses[slot.buffer] + value.offset
+                return gpu.tensor_map(slot.buffer.dtype.itemsize, address, value.extents, value.strides, slot.box)
+            return addresses[slot] if isinstance(slot, Buffer) else value
+
+        return list(map(convert, self.launch.arguments, self.arguments))
 
 
 class Executable:
@@ -63,8 +80,14 @@ class Executable:
                 limit = f"one launch holds at most {self.most_workgroups(step):,}"
                 raise ResourceError.at(f"Kernel {self.name} needs {workgroups:,} workgroups, and {limit}.")
             elif workgroups > 0:
-                arguments = [evaluate(a.value, values, memo) if isinstance(a, Scalar) else a for a in step.arguments]
-                yield Dispatch(step, workgroups, arguments)
+                yield Dispatch(step, workgroups, [_evaluated(each, values, memo) for each in step.arguments])
+
+
+def _evaluated(slot: TensorMap | Buffer | Scalar, values: Mapping[str, Any], memo: dict[Expr, Any]) -> Any:
+    if not isinstance(slot, TensorMap):
+        return evaluate(slot.value, values, memo) if isinstance(slot, Scalar) else slot
+    extents, strides = (tuple([evaluate(x, values, memo) for x in part]) for part in (slot.extents, slot.strides))
+    return slot._replace(offset=evaluate(slot.offset, values, memo), extents=extents, strides=strides)
 
 
 def _launches_in(steps: Sequence[Step]) -> Iterator[Launch]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -22,12 +23,15 @@ if TYPE_CHECKING:
     from rocroller.runtime.executable import Executable
     from rocroller.runtime.launcher import Launcher
 
+Sizes = tuple[int, ...]
+
 DEFAULT_STREAM = 0
 # The two drivers agree on these numbers.
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _PORTABLE_AND_MAPPED = 1 | 2
 _TIMED_EVENT, _EVENT_WITHOUT_TIMING = 0, 2
 _RELAXED_CAPTURE = 2
+TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 
 
 class Calls(NamedTuple):
@@ -68,6 +72,12 @@ def absent(name: str, reason: str, worth_telling: bool = False) -> Error:
     if worth_telling:
         error.add_note(f"({name}: {reason}.)")
     return error
+
+
+def aligned_memory(size: int) -> ctypes.Array[ctypes.c_char]:
+    """Zeros, at an address that suits any kernel argument."""
+    memory = ctypes.create_string_buffer(size + _TENSOR_MAP_ALIGNMENT)
+    return (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % _TENSOR_MAP_ALIGNMENT)
 
 
 class Gpu(ABC):
@@ -120,6 +130,10 @@ class Gpu(ABC):
     @abstractmethod
     def parameters(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, Any, object]:
         """A launch's last two arguments, for kernel arguments at `address`; and what must be kept alive for them."""
+
+    def tensor_map(self, itemsize: int, address: int, extents: Sizes, strides: Sizes, box: Sizes) -> bytes:
+        """What a kernel is passed for a `plan.TensorMap` whose first element is at the address."""
+        raise DeviceError.at(f"{self.name} has no copy engine for this kernel's tensor maps.")
 
     def expect_foreign_streams(self) -> None:
         """Raise unless a framework's streams and addresses mean the same to our driver."""
@@ -179,8 +193,8 @@ class Gpu(ABC):
             self.call(self.calls.download, host_address, address, nbytes, stream)
             self.wait_for(stream)
 
-    def clear(self, address: int, nbytes: int, stream: int = DEFAULT_STREAM) -> None:
-        self.call(self.calls.fill, address, 0, nbytes, stream)
+    def clear(self, address: int, nbytes: int, stream: int = DEFAULT_STREAM, byte: int = 0) -> None:
+        self.call(self.calls.fill, address, byte, nbytes, stream)
 
     # Streams
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rocroller.ir import dtypes
-from rocroller.ir.plan import Launch, Scalar
-from rocroller.runtime.gpu import Gpu
+from rocroller.ir.plan import Launch, Scalar, TensorMap
+from rocroller.runtime.gpu import TENSOR_MAP_BYTES, Gpu, aligned_memory
 
 PACKING_ERRORS = (struct.error, OverflowError, TypeError)  # a number that must wrap, overflow or be truncated
 
@@ -19,20 +19,28 @@ class _Parameters(threading.local):
     """Each thread packs into memory of its own, since the driver reads it without the interpreter's lock."""
 
     def __init__(self, gpu: Gpu, offsets: list[int], size: int) -> None:
-        memory = (ctypes.c_uint64 * (size // 8 + 1))()
+        memory = aligned_memory(size)
         pointers, extra, self.owner = gpu.parameters(ctypes.addressof(memory), offsets, size)
         self.parts = memory, pointers, extra
+
+
+def _code_of(slot: object) -> str:
+    """In the `struct` module's notation."""
+    return (
+        slot.dtype.char if isinstance(slot, Scalar) else f"{TENSOR_MAP_BYTES}s" if isinstance(slot, TensorMap) else "Q"
+    )
 
 
 class Launcher:
     def __init__(self, gpu: Gpu, function: Any, launch: Launch, shared_bytes: int) -> None:
         self.gpu, self.function, self.shared_bytes = gpu, function, shared_bytes
         self.name, self.workgroup = launch.kernel, launch.workgroup
-        self._dtypes = [each.dtype if isinstance(each, Scalar) else dtypes.uint64 for each in launch.arguments]
-        codes = "".join(dtype.char for dtype in self._dtypes)
-        offsets = [struct.calcsize(codes[: place + 1]) - each.itemsize for place, each in enumerate(self._dtypes)]
-        self.pack = struct.Struct(codes).pack_into
-        self.parameters = _Parameters(gpu, offsets, struct.calcsize(codes))
+        codes = [_code_of(slot) for slot in launch.arguments]
+        ends = [struct.calcsize("".join(codes[: place + 1])) for place in range(len(codes))]
+        offsets = [end - struct.calcsize(code) for end, code in zip(ends, codes, strict=True)]
+        self._slots = launch.arguments
+        self.pack = struct.Struct("".join(codes)).pack_into
+        self.parameters = _Parameters(gpu, offsets, max(ends, default=0))
         self.driver_launch = getattr(gpu.driver, gpu.calls.launch)
 
     def launch(self, workgroups: int, stream: int, *arguments: Any) -> None:
@@ -40,7 +48,8 @@ class Launcher:
         try:
             self.pack(memory, 0, *arguments)
         except PACKING_ERRORS:
-            self.pack(memory, 0, *map(dtypes.convert, arguments, self._dtypes))
+            pairs = zip(arguments, self._slots, strict=True)
+            self.pack(memory, 0, *[dtypes.convert(x, s.dtype) if isinstance(s, Scalar) else x for x, s in pairs])
         shape = workgroups, 1, 1, self.workgroup, 1, 1
         with self.gpu.current():
             (status,) = self.driver_launch(self.function, *shape, self.shared_bytes, stream, pointers, extra)

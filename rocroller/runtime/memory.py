@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from rocroller.ir.errors import DeviceError
-from rocroller.runtime.views import ALIGNMENT
+from rocroller.runtime.views import ALIGNMENT, UNWRITTEN
 
 if TYPE_CHECKING:
     from rocroller.runtime.gpu import Gpu
@@ -64,6 +64,12 @@ class Pool:
         else:
             self._idle_bytes += block.nbytes
             self._idle[block.nbytes].append(block.address)
+
+    def scrub(self) -> None:
+        """Overwrite what idle blocks hold, so that old results cannot pass for new ones."""
+        for nbytes, addresses in list(self._idle.items()):
+            for address in list(addresses):
+                self._gpu.clear(address, nbytes, byte=UNWRITTEN)
 
     def _free_idle(self) -> None:
         self._idle_bytes = 0

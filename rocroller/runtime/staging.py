@@ -128,24 +128,29 @@ class Staging(Generic[Key]):
         _read(gpu, self.place(key, address), self._originals[key], stream)
 
 
-@contextmanager
-def mirrored(views: Mapping[Key, View]) -> Iterator[dict[Key, dtypes.Array]]:
-    """The views as NumPy arrays. A GPU's are copies that overlap as they do, and changes go back at the end."""
-    arrays = {key: view.ndarray() for key, view in views.items() if not view.gpu}
-    copies: list[tuple[Gpu, View, View]] = []
+def snapshot(views: Mapping[Key, View]) -> tuple[dtypes.Array, dict[Key, View]]:
+    """New bytes on the host, and copies of the views in them. The copies have the same strides, and overlap alike."""
+    staging = Staging(views, exact=True)
+    memory = host_empty((staging.nbytes,), dtypes.uint8)
+    copies = {key: staging.place(key, memory.ctypes.data)._replace(gpu=None, owner=memory) for key in views}
     for gpu in {view.gpu for view in views.values() if view.gpu}:
         gpu.call(gpu.calls.wait_for_device)
-        staging = Staging({key: view for key, view in views.items() if view.gpu is gpu}, exact=True)
-        memory = host_empty((staging.nbytes,), dtypes.uint8)
-        for key in staging.views:
-            copy = staging.place(key, memory.ctypes.data)._replace(gpu=None, owner=memory)
-            gpu.download(copy.reach()[0], views[key].reach()[0], _span(copy))
-            arrays[key] = copy.ndarray()
-            copies.append((gpu, views[key], copy))
+    for key, view in views.items():
+        if view.gpu:
+            view.gpu.download(copies[key].reach()[0], view.reach()[0], _span(view))
+        else:
+            copies[key]._replace(writable=True).ndarray()[...] = view.ndarray()
+    return memory, copies
+
+
+@contextmanager
+def mirrored(views: Mapping[Key, View]) -> Iterator[dict[Key, dtypes.Array]]:
+    """The views as NumPy arrays. A GPU's are copies, and changes go back at the end."""
+    _, copies = snapshot({key: view for key, view in views.items() if view.gpu})
     try:
-        yield arrays
+        yield {key: copies.get(key, view).ndarray() for key, view in views.items()}
     finally:
-        for gpu, view, copy in copies:
-            if view.writable:
-                gpu.upload(view.reach()[0], copy.reach()[0], _span(copy))
+        for key, copy in copies.items():
+            if (gpu := views[key].gpu) and copy.writable:
+                gpu.upload(views[key].reach()[0], copy.reach()[0], _span(copy))
                 gpu.wait_for(DEFAULT_STREAM)

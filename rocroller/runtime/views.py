@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rocroller.runtime.gpu import Gpu
 
 ALIGNMENT = 256  # of all that we allocate
-_UNWRITTEN = 0xFF  # a NaN in every float type, so that an element which no kernel wrote shows
+UNWRITTEN = 0xFF  # a NaN in every float type, so that an element which no kernel wrote shows
 
 
 class View(NamedTuple):
@@ -104,7 +104,7 @@ def misaligned(label: str, itemsize: int) -> ValueError:
     return ValueError(describe(cause, fix="pass a copy"))
 
 
-def host_empty(shape: tuple[int, ...], dtype: dtypes.DType, fill: int = _UNWRITTEN) -> dtypes.Array:
+def host_empty(shape: tuple[int, ...], dtype: dtypes.DType, fill: int = UNWRITTEN) -> dtypes.Array:
     """A NumPy array that is aligned as a GPU's allocations are, with every byte set to `fill`."""
     memory = np.full(prod(shape) * dtype.itemsize + ALIGNMENT, fill, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % ALIGNMENT)

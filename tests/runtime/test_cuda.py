@@ -127,11 +127,7 @@ def test_our_arrays_and_torchs_share_memory_across_streams(torch):
 
 def test_cupy_arrays_stay_cupys_on_its_stream(monkeypatch):
     cupy = pytest.importorskip("cupy")
-    kernel, general, stream = (
-        rr.kernel(increment),
-        count_general_calls(monkeypatch),
-        cupy.cuda.Stream(non_blocking=True),
-    )
+    kernel, general = rr.kernel(increment), count_general_calls(monkeypatch)
     with cupy.cuda.Stream(non_blocking=True):
         for value in range(3):
             x = cupy.full((1 << 12, 1 << 12), value, cupy.float32).cumsum(0)[::-1][:2, :8]

@@ -9,10 +9,10 @@ from numpy.testing import assert_array_equal
 
 import rocroller as rr
 from rocroller.runtime import devices
-from tests.runtime.conftest import BOARDS
 from tests.runtime.kernels import assign, floats, gather, increment
 from tests.runtime.standins.amd import AmdBoard
 from tests.runtime.standins.board import LAUNCH_FAILURE
+from tests.runtime.standins.fixtures import BOARDS
 from tests.runtime.standins.nvidia import NvidiaBoard
 
 
@@ -107,6 +107,18 @@ def test_an_unsupported_gpu_is_named_once_and_the_emulator_runs(plug_in, caplog,
         assert rr.asarray([1]).device == "emulator:gfx942"
     (notice,) = caplog.messages
     assert named in notice
+
+
+def test_tensor_maps_are_encoded_once_and_listed_for_a_foreign_runtime(plug_in):
+    board, a = plug_in(NvidiaBoard), rr.asarray(floats(128, 256, dtype=np.float16))
+    compiled = rr.kernel(lambda a: a[:, 64:] @ a[:, 64:].T, tile=(128, 128, 64)).compile(a)
+    compiled(a)
+    assert "encode_tensor_map" in board.calls
+    board.calls.clear()
+    compiled(a)
+    assert board.calls == ["launch"]
+    first = compiled.launches(a)[0].args[0]
+    assert (first.buffer, first.offset, first.extents[1], first.strides) == (a, 128, 128, (512,))
 
 
 def test_the_drivers_complaint_about_ptx_is_shown(plug_in):

@@ -144,6 +144,16 @@ def test_several_gpu_kernels_share_a_temporary(gpu):
         assert_array_equal(np.asarray(kernel(argument)), 2 * x[::-1] + x)
 
 
+def test_a_warm_product_follows_new_addresses_and_sizes(gpu, monkeypatch):
+    """On sm_90 its operands are described by tensor maps."""
+    kernel, general = rr.kernel(lambda a, b: a @ b.T, tile=(128, 128, 64)), count_general_calls(monkeypatch)
+    wholes = [floats(300, 320, dtype=np.float16, seed=seed) for seed in range(2)]
+    residents = [rr.asarray(whole) for whole in wholes]
+    for part in (np.s_[:128, :128], np.s_[:128, :128], np.s_[128:256, 64:192], np.s_[:256, 128:]):
+        assert_array_equal(np.asarray(kernel(*[x[part] for x in residents])), wholes[0][part] @ wholes[1][part].T)
+    assert len(general) < 3
+
+
 def test_a_kernel_may_use_more_than_48_kib_of_shared_memory(gpu):
     kernel = rr.kernel(lambda a, b: a @ b.T, tile=(128, 128, 112), stages=1)
     a, b = floats(128, 112, dtype=np.float16), floats(128, 112, dtype=np.float16, seed=1)

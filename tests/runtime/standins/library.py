@@ -25,6 +25,10 @@ def _definition(name, signature):
     return f"long (*python_{name})({parameters});\nlong {name}({parameters}) {{ return python_{name}({arguments}); }}\n"
 
 
+def c_compiler():
+    return ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
+
+
 class Library:
     """Once it is loaded, `dlopen` finds it by its name. Each function calls `answer(name, *args)`."""
 
@@ -33,9 +37,8 @@ class Library:
         source, path = Path(self._folder.name, "library.c"), Path(self._folder.name, "lib", file_name)
         path.parent.mkdir()
         source.write_text("".join(map(_definition, signatures, signatures.values())))
-        compiler = ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
-        subprocess.run([*compiler, "-shared", "-fPIC", f"-Wl,-soname,{file_name}", source, "-o", path], check=True)
-        self.dll, self._callbacks = ctypes.CDLL(str(path)), []
+        subprocess.run([*c_compiler(), "-shared", "-fPIC", f"-Wl,-soname,{file_name}", source, "-o", path], check=True)
+        self.path, self.dll, self._callbacks = path, ctypes.CDLL(str(path)), []
         for name, signature in signatures.items():
             prototype = ctypes.CFUNCTYPE(ctypes.c_long, *[_TYPES[letter][1] for letter in signature])
             self._callbacks.append(prototype(functools.partial(answer, name)))

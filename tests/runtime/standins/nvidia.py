@@ -3,16 +3,17 @@
 import ctypes
 import functools
 import re
-from ctypes import c_int, c_uint64
+from ctypes import c_int, c_uint32, c_uint64
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
+from rocroller.ir.builder import Rewriter
 from rocroller.ir.evaluate import Memory
 from rocroller.ir.evaluate_lanes import HostEvaluator
-from rocroller.ir.nodes import Node
-from rocroller.ir.plan import Scalar
+from rocroller.ir.nodes import Buffer, Node
+from rocroller.ir.plan import Scalar, TensorMap
 from tests.runtime.standins.board import NO_DEVICE, NOT_FOUND, Board, Refusal, put, require
 from tests.runtime.standins.library import address_of
 
@@ -21,6 +22,7 @@ _MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_OPT_IN = 75, 76, 16, 97  # device attr
 _MOST_DYNAMIC_SHARED = 8  # a function attribute
 _ERROR_LOG, _ERROR_LOG_SIZE = 5, 6  # JIT options
 _FIRST_CONTEXT = 0xC000
+_ITEMSIZES, _SWIZZLED_BYTES = {0: 1, 1: 2, 2: 4, 4: 8}, {1: 32, 2: 64, 3: 128}  # of a tensor map
 
 
 @functools.cache
@@ -35,6 +37,18 @@ class _Function:
     node: Node
     parameter_sizes: list[int]
     most_shared: int = 48 << 10
+
+
+class _WithMaps(Rewriter):
+    """Puts the tensor maps that a launch was given in the place of those that the program describes."""
+
+    def __init__(self, given):
+        super().__init__()
+        self.given = given
+
+    def rule(self, node):
+        maps = {name: self.given[value] for name, value in node.attrs.items() if isinstance(value, TensorMap)}
+        return self.keep(node.with_attrs(**maps) if maps else node)
 
 
 class NvidiaBoard(Board):
@@ -69,6 +83,7 @@ class NvidiaBoard(Board):
         "cuModuleLoadDataEx": ("load", "ppupp"),
         "cuModuleGetFunction": ("get_function", "ppp"),
         "cuFuncSetAttribute": ("set_function_attribute", "pii"),
+        "cuTensorMapEncodeTiled": ("encode_tensor_map", "piupppppiiii"),
         "cuLaunchKernel": ("launch", "puuuuuuuppp"),
     }
     capability = 9, 0
@@ -126,7 +141,8 @@ class NvidiaBoard(Board):
         functions = {}
         for node in self.kernels_by_ptx[ptx]:
             name = node.attrs["launch"].kernel
-            sizes = [int(bits) // 8 for bits in re.findall(r"\.param\s+\.[a-z](\d+)", declared[name])]
+            parameters = re.findall(r"\.[a-z](\d+)\s+\w+(?:\[(\d+)\])?", declared[name])
+            sizes = [int(bits) // 8 * int(count or 1) for bits, count in parameters]
             functions[name] = _Function(node, sizes)
         self.new_handle(pointer, functions)
 
@@ -134,23 +150,37 @@ class NvidiaBoard(Board):
         require(attribute == _MOST_DYNAMIC_SHARED and value <= self.shared_bytes)
         self.behind(function).most_shared = value
 
+    def encode_tensor_map(self, pointer, kind, rank, address, extents, strides, box, steps, interleave, swizzle, *rest):
+        extents, strides = tuple((c_uint64 * rank).from_address(extents)), (c_uint64 * (rank - 1)).from_address(strides)
+        box, steps = (tuple((c_uint32 * rank).from_address(each)) for each in (box, steps))
+        require(pointer % 64 == 0 and 1 <= rank <= 5 and address % 16 == 0)
+        require(all(0 < size <= 1 << 31 for size in extents) and all(0 < size <= 256 for size in box))
+        require(all(stride % 16 == 0 and stride < 1 << 40 for stride in strides))
+        assert (set(steps), interleave, rest[1], _SWIZZLED_BYTES[swizzle]) == ({1}, 0, 0, box[0] * _ITEMSIZES[kind])
+        self.new_handle(pointer + 120, (address, extents, tuple(strides), box))
+
     def launch(self, handle, *rest):
         *shape, shared, stream, pointers, extra = rest
         function = self.behind(handle)
         launch = function.node.attrs["launch"]
-        require(shape[0] and shared <= function.most_shared and not extra)
+        require(shape[0] and shape[0] % launch.cluster == 0 and shared <= function.most_shared and not extra)
         assert (*shape[1:], shared) == (1, 1, launch.workgroup, 1, 1, launch.shared_bytes)
-        addresses = (c_uint64 * len(function.parameter_sizes)).from_address(pointers)
-        known, memories, arguments = {}, {}, []
-        for slot, address, size in zip(launch.arguments, addresses, function.parameter_sizes, strict=True):
-            value = ctypes.string_at(address, size)
-            if isinstance(slot, Scalar):
-                slot = slot._replace(value=np.frombuffer(value, slot.dtype).item())
-            else:
-                known[repr(slot.address)] = pointer = int.from_bytes(value, "little")
-                memories[slot.name] = self._memory(slot, pointer)
-            arguments.append(slot)
-        node = function.node.with_attrs(launch=replace(launch, workgroups=shape[0], arguments=tuple(arguments)))
+        sizes = function.parameter_sizes
+        values = map(ctypes.string_at, (c_uint64 * len(sizes)).from_address(pointers), sizes)
+        slots = list(zip(launch.arguments, values, strict=True))
+        addresses = {slot: int.from_bytes(value, "little") for slot, value in slots if isinstance(slot, Buffer)}
+
+        def given(slot, value):
+            if isinstance(slot, TensorMap):
+                address, *layout = self.behind(int.from_bytes(value[120:], "little"))
+                return TensorMap(slot.buffer, address - addresses[slot.buffer], *layout)
+            return slot._replace(value=np.frombuffer(value, slot.dtype).item()) if isinstance(slot, Scalar) else slot
+
+        arguments = tuple(given(slot, value) for slot, value in slots)
+        node = function.node.with_attrs(launch=replace(launch, workgroups=shape[0], arguments=arguments))
+        node = _WithMaps(dict(zip(launch.arguments, arguments, strict=True))).keep(node)
+        known = {repr(buffer.address): address for buffer, address in addresses.items()}
+        memories = {buffer.name: self._memory(buffer, address) for buffer, address in addresses.items()}
         self.start(stream, shape[0], np.errstate(all="ignore")(lambda: HostEvaluator(known, memories).step(node)))
 
     def _memory(self, buffer, pointer):
