@@ -117,8 +117,12 @@ class _Pipeliner(Rewriter):
             copier.region = self.region
             return copier
 
-        def load(start: Index) -> list[Node]:
-            return [self.add(_of_trip(node, loop, start)) for node in loads]
+        # A compute unit can await only so many bytes, so half of the loads are made as the next trip begins.
+        early = loads[: -(-len(loads) // 2)] if ahead == 1 else loads
+        late = loads[len(early) :]
+
+        def load(start: Index, nodes: Sequence[Node]) -> list[Node]:
+            return [self.add(_of_trip(node, loop, start)) for node in nodes]
 
         def fill(start: Index, loaded: Sequence[Node]) -> None:
             copier = at(start)
@@ -130,18 +134,18 @@ class _Pipeliner(Rewriter):
                 self.emit(ops.FILL, (ring, copier.new[copy.args[0]]))
 
         def trip(*params: Node) -> Sequence[Node]:
-            waiting = params[len(loop.args) :]
+            waiting = *params[len(loop.args) :], *load(variable + step, late)
             yields = self.consume(loop, rings)
             self.barrier()
             fill(variable + step, waiting)
-            latest = load(variable + (ahead + 1) * step)
+            latest = load(variable + (ahead + 1) * step, early)
             self.barrier()
             return *yields, *waiting[len(loads) :], *latest
 
-        fill(0, load(0))
-        first = [node for later in range(ahead) for node in load((later + 1) * step)]
+        fill(0, load(0, loads))
+        first = [node for later in range(ahead) for node in load((later + 1) * step, early)]
         self.barrier()
-        waiting = parameters_like([_of_trip(node, loop, variable + step) for node in loads] * ahead)
+        waiting = parameters_like([_of_trip(node, loop, variable + step) for node in early] * ahead)
         self.finish(loop, self.record(loop.regions[0].params + waiting, trip), first)
         self.context.notes.append(f"{loop.line}: loads {ahead + 1} trips ahead, through registers.")
         return loop.results

@@ -38,10 +38,10 @@ def _by_waves(b: LaneBuilder, scheme: Scheme, *tiles: Tile) -> Tile:
         [join(b, tile[first : first + len(tile) // count]) for first in range(0, len(tile), len(tile) // count)]
         for tile, count in zip(tiles, (rows * depth, columns * depth, rows * columns), strict=True)
     )
-    # This order keeps few operands in registers at once.
-    for first, m, step, n in product(
-        range(0, depth, scheme.together), range(rows), range(scheme.together), range(columns)
-    ):
+    # The fragments of the shorter side stay in registers while those of the longer pass by.
+    sides = range(max(rows, columns)), range(scheme.together), range(min(rows, columns))
+    for first, passing, step, staying in product(range(0, depth, scheme.together), *sides):
+        m, n = (passing, staying) if rows >= columns else (staying, passing)
         x, y, total = left[m * depth + first + step], right[n * depth + first + step], sums[m * columns + n]
         if scheme.instruction:
             args = (y, x, total) if scheme.swapped else (x, y, total)

@@ -19,7 +19,7 @@ from rocroller.ir.nodes import Node
 from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import VECTOR_BYTES, Indices, contiguous_axis
 from rocroller.passes.context import Context
-from rocroller.passes.layouts.schemes import Scheme, blocked, by_rows, group_scheme, product_scheme
+from rocroller.passes.layouts.schemes import Scheme, blocked, by_rows, group_scheme, in_pairs, product_scheme
 from rocroller.passes.layouts.workgroups import choose_team
 from rocroller.passes.simplify import axis_map
 
@@ -38,6 +38,15 @@ class _Group:
 
 def fastest_axis(access: Node) -> int | None:
     return contiguous_axis(access.attrs["offset"], access.shape)
+
+
+def _fastest_loaded(tile: Node, depth: int = 8) -> int | None:
+    """The axis along which a tile's elements were adjacent in memory."""
+    if tile.op is ops.LOAD:
+        return fastest_axis(tile)
+    axes = axis_map(tile) if tile.op is ops.VIEW else range(len(tile.shape)) if tile.op.arity else None
+    found = (_fastest_loaded(arg, depth - 1) for arg in tile.args if axes and depth)
+    return next((axes[axis] for axis in found if axes and axis is not None), None)
 
 
 class LayoutChoice:
@@ -120,7 +129,7 @@ class LayoutChoice:
             a, b, _ = node.args
             sizes = node.sizes[0], node.sizes[1], a.sizes[1]
             scheme = group_scheme(sizes, a.dtype, self.threads, self.target) or product_scheme(
-                sizes, a.dtype, self.threads, is_chained, self.target
+                sizes, a.dtype, self.threads, is_chained, _fastest_loaded(b) == 1, self.target
             )
             self.schemes[node] = scheme
             if node in self.groups:
@@ -179,6 +188,7 @@ class LayoutChoice:
             return by_rows(sizes, self.threads, fastest, order[1])
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
             runs[summed[0]] = min(summed[1], share // runs[fastest])
+            return in_pairs(blocked(sizes, self.threads, order, runs))
         return blocked(sizes, self.threads, order, runs)
 
 

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations, product
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -162,8 +163,9 @@ def _cooperative(table: Array, read: SharedRead, wave: int) -> SharedAccess | No
     return SharedAccess(groups, read, addresses.transpose(0, 2, 1).reshape(len(table), -1), origin)
 
 
-def _cycles(access: SharedAccess, itemsize: int, is_read: bool, target: Target) -> int:
-    """What the banks take over one wave's instructions, judged by the first and the last."""
+def _cycles(access: SharedAccess, itemsize: int, is_read: bool, target: Target, worst: int = 64) -> int:
+    """What the banks take over one wave's instructions, judged by the first and the last. No phase counts for more than
+    `worst` cycles."""
     if access.addresses is None:
         return len(access.groups)
     size = max(itemsize * (access.instruction.run if access.instruction else len(access.groups[0])), 4)
@@ -172,17 +174,17 @@ def _cycles(access: SharedAccess, itemsize: int, is_read: bool, target: Target) 
     for addresses in (access.addresses[: target.wave, [0, -1]].T * itemsize // size).tolist():
         for group in groups:
             places = [at % (banks * 4 // size) for at in {addresses[lane] for lane in group if lane < len(addresses)}]
-            cycles += max(map(places.count, places), default=0)
+            cycles += min(max(map(places.count, places), default=0), worst)
     return (cycles + 2) * len(access.groups)  # issuing an instruction costs something too
 
 
 def _swizzles(plain: Arrangement, itemsize: int, row_bytes: int) -> Iterator[Arrangement]:
     length, rows = plain.shape[plain.order[0]], plain.size // plain.shape[plain.order[0]]
-    chunk = max(VECTOR_BYTES // itemsize, 1)
-    phases = gcd(length // chunk, row_bytes // VECTOR_BYTES) if length % chunk == 0 else 1
-    for period in (1, 2, 4, 8) if phases > 1 else ():
-        if period < rows and period not in plain.periods:
-            yield Arrangement(plain.shape, plain.order, chunk, phases, (*plain.periods, period))
+    vector, periods = max(VECTOR_BYTES // itemsize, 1), [period for period in (1, 2, 4, 8) if period < rows]
+    for count, chunk in product((1, 2, 3), (vector, 2 * vector)):  # lanes that transpose share two vectors
+        phases = gcd(length // chunk, row_bytes // (chunk * itemsize)) if length % chunk == 0 else 1
+        for chosen in combinations(periods, count) if phases > 1 else ():
+            yield Arrangement(plain.shape, plain.order, chunk, phases, chosen)
 
 
 def panelled(sizes: Sequence[int], along: int, itemsize: int, unit: int = 0) -> Arrangement:
@@ -216,11 +218,12 @@ def choose_arrangement(writer: Layout, reader: Layout, index: View, itemsize: in
             moved = [table if table is None else arrangement.swizzled(table) for table in tables]
             return cost([access._replace(addresses=table) for access, table in zip(accesses, moved, strict=True)])
 
-        for _ in range(2):
-            row_bytes = 4 * target.read_phases[VECTOR_BYTES].banks
-            for arrangement in list(_swizzles(best, itemsize, row_bytes)):
-                if (cycles := swizzled_cost(arrangement)) < least:
-                    least, best = cycles, arrangement
+        ideal = _cycles(accesses[0], itemsize, False, target, 1) + _cycles(accesses[1], itemsize, True, target, 1)
+        for arrangement in _swizzles(plain, itemsize, 4 * target.read_phases[VECTOR_BYTES].banks):
+            if least == ideal:
+                break
+            if (cycles := swizzled_cost(arrangement)) < least:
+                least, best = cycles, arrangement
         return least, best
 
     axes = sorted(range(writer.rank), key=lambda axis: (-writer.run(axis), -writer.run(axis, target.wave), -axis))

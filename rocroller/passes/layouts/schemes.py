@@ -13,6 +13,7 @@ from rocroller.ir.target import GroupScheme, MatrixInstruction, Target
 from rocroller.passes.accesses import VECTOR_BYTES
 
 _SEGMENT = 32  # adjacent elements that neighbouring lanes should cover, for whole memory transactions
+_LINE_VECTORS = 8
 _RESULT_RUN = 8  # adjacent results that a lane should hold, for one wide store
 
 
@@ -51,6 +52,20 @@ def blocked(sizes: Sequence[int], threads: int, order: Sequence[int], runs: Mapp
     most = next((d for d in _divisors(threads) if d * run >= size), threads)
     counts = [d for d in _divisors(most) if d == most or d * run >= _SEGMENT]
     return min(map(spread, reversed(counts)), key=lambda layout: layout.slot_count)
+
+
+def in_pairs(layout: Layout) -> Layout:
+    """A blocked layout whose lanes step along its second axis after each cache line of the first. Where each writes
+    half a vector to shared memory, transposed, two then fill a vector, and no bank is idle."""
+    if len(layout.threads) < 2:
+        return layout
+    first, second, *others = layout.threads
+    if first.size % _LINE_VECTORS or second.size % 2:
+        return layout
+    lines = first._replace(size=first.size // _LINE_VECTORS, stride=first.stride * _LINE_VECTORS)
+    pairs = second._replace(size=second.size // 2, stride=second.stride * 2)
+    threads = first._replace(size=_LINE_VECTORS), second._replace(size=2), lines, pairs, *others
+    return Layout.of(layout.rank, layout.slots, threads)
 
 
 def by_rows(sizes: Sequence[int], threads: int, along: int, across: int) -> Layout:
@@ -105,9 +120,10 @@ def _opened(digits: Sequence[Digit], axis: int, at: int, factor: int) -> list[Di
 
 
 def product_scheme(
-    sizes: tuple[int, int, int], operand: DType, threads: int, whole_rows: bool, target: Target
+    sizes: tuple[int, int, int], operand: DType, threads: int, whole_rows: bool, b_by_rows: bool, target: Target
 ) -> Scheme:
-    """The scheme for tiles of at most (m, n, k). `whole_rows` keeps each row of the result within one wave if it can."""
+    """The scheme for tiles of at most (m, n, k). `whole_rows` keeps each row of the result within one wave if it can.
+    `b_by_rows` says that B's elements are adjacent in memory along n."""
     instruction = matrix_instruction(operand, threads, target)
     a, b, d = instruction[2:] if instruction else _outer_product(gcd(threads, target.wave))
     if swapped := d.run(0) > d.run(1):
@@ -133,7 +149,8 @@ def product_scheme(
     result_run = _RESULT_RUN if operand.itemsize < 4 else VECTOR_BYTES // dtypes.accumulator_of(operand).itemsize
     cooperative &= instruction is not None
     widen_k = 1 if cooperative else gcd(repeats_k, max(VECTOR_BYTES // operand.itemsize // run_k, 1))
-    widen_n = 1 if cooperative else gcd(repeats_n, max(result_run // run_n, 1))
+    transposing = b_by_rows and any(read.itemsize == operand.itemsize for read in target.shared_reads)
+    widen_n = 1 if cooperative or transposing else gcd(repeats_n, max(result_run // run_n, 1))
 
     def tiled(one: Layout, roles: str) -> Layout:
         slots, lanes = list(one.slots), list(one.threads)
