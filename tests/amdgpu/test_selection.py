@@ -151,6 +151,9 @@ def test_shuffles_reach_every_lane(checked, target):
     lanes.output(*[lanes.emit(ops.SHUFFLE_XOR, (x,), I32, mask=mask) for mask in range(64)])
     partners = (lanes.emit(ops.SHUFFLE_XOR, (x,), I32, mask=mask) for mask in range(1, 64))
     lanes.output(*[lanes.apply(ops.MAXIMUM, x, partner) for partner in partners])
+    y = lanes.input(awkward(F32, 0, 128))
+    for op in (ops.ADD, ops.MINIMUM, ops.MAXIMUM, ops.FMAX):
+        lanes.output(*[lanes.apply(op, y, lanes.emit(ops.SHUFFLE_XOR, (y,), F32, mask=1 << n)) for n in range(6)])
     sources = kinds_of(lanes, np.random.default_rng(0).integers(0, 64, 128, I32), 0)
     lanes.output(*[lanes.emit(ops.SHUFFLE, (x, lane), I32) for lane in sources])
     checked(lanes)

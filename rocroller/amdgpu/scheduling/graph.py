@@ -14,7 +14,8 @@ from rocroller.amdgpu.timing.chips import CHIPS
 from rocroller.amdgpu.virtual import Op, Word
 
 # A step waits for its pipe to be free. Scalar instructions only wait for their turn to issue.
-MATRIX, VMEM, LDS, VALU, SCALAR = PIPES = range(5)
+# EXCLUSIVE is for vector instructions that cannot run under a matrix instruction.
+MATRIX, VMEM, LDS, VALU, EXCLUSIVE, SCALAR = PIPES = range(6)
 _PIPE_OF = {Unit.MATRIX: MATRIX, Unit.VMEM: VMEM, Unit.LDS: LDS, Unit.VALU: VALU}
 _AFTER_WAIT_STATES = 3 * costs.ISSUE  # the usual hazard: two instructions must stand between
 _SIMDS_AT_A_PORT = 2
@@ -39,7 +40,7 @@ def _lds_cycles(instruction: Instruction) -> int:
 
 @cache
 def _timing(row: Row, waves: int) -> Timing:
-    instruction, pipe = Instruction(row), _PIPE_OF.get(row.unit, SCALAR)
+    instruction, pipe = Instruction(row), EXCLUSIVE if costs.excludes_mfma(row) else _PIPE_OF.get(row.unit, SCALAR)
     issue, latency = costs.issue_cycles(instruction), costs.latency(instruction)
     busy = backlog = 0
     if pipe == MATRIX:

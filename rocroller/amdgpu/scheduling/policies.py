@@ -7,7 +7,7 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from random import Random
 
-from rocroller.amdgpu.scheduling.graph import MATRIX, PIPES, SCALAR, VALU, Graph
+from rocroller.amdgpu.scheduling.graph import EXCLUSIVE, MATRIX, PIPES, SCALAR, VALU, Graph
 from rocroller.amdgpu.scheduling.room import Room
 
 _NEVER = 1 << 60
@@ -87,7 +87,9 @@ def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
         free_at[pipe] = start + busy
         if vector:
             free_at[VALU] = now + vector
-        gap_starts = now + vector if pipe == MATRIX else -1
+        gap_starts = -1
+        if pipe == MATRIX:
+            gap_starts, free_at[EXCLUSIVE] = now + vector, start + busy
         now += issue
     return order
 

@@ -15,9 +15,13 @@ from rocroller.ir.nodes import Node
 _DPP_XOR = {1: 0xB1, 2: 0x4E, 3: 0x1B, 7: 0x141, 8: 0x128, 15: 0x140}
 _SWAPS = {16: "v_permlane16_swap_b32", 32: "v_permlane32_swap_b32"}
 _ROW = 16
+_OF_THREE = ("v_minimum3_f32", "v_maximum3_f32")  # without a DPP form, and on the targets that have swaps
 # Commutative operations that can read one operand from another lane.
 _COMBINERS = {
-    dtypes.float32: {ops.ADD: "v_add_f32", ops.MULTIPLY: "v_mul_f32", ops.FMIN: "v_min_f32", ops.FMAX: "v_max_f32"},
+    dtypes.float32: {
+        **{ops.ADD: "v_add_f32", ops.MULTIPLY: "v_mul_f32", ops.FMIN: "v_min_f32", ops.FMAX: "v_max_f32"},
+        **dict(zip((ops.MINIMUM, ops.MAXIMUM), _OF_THREE, strict=True)),
+    },
     dtypes.int32: {ops.ADD: "v_add_u32", ops.MINIMUM: "v_min_i32", ops.MAXIMUM: "v_max_i32"},
     dtypes.uint32: {ops.ADD: "v_add_u32", ops.MINIMUM: "v_min_u32", ops.MAXIMUM: "v_max_u32"},
 }
@@ -74,13 +78,13 @@ def combine_across_lanes(s: Selector, node: Node) -> Value | None:
         if name is None or shuffle.op is not ops.SHUFFLE_XOR or not s.is_private(shuffle) or other in s.subtrees:
             continue
         x, y, mask = s.values[shuffle.args[0]], s.values[other], shuffle.attrs["mask"]
-        if 0 < mask < _ROW and in_vgpr(y):
+        if 0 < mask < _ROW and in_vgpr(y) and name not in _OF_THREE:
             return _through_dpp(s, name, mask, x, y)
         if x is y and _SWAPS.get(mask) in s.isa:
             # After the swap, one copy holds the lower partner's value in both lanes, and the other the upper's.
             copies = s.copy("v", x), s.copy("v", x)
             s.emit(_SWAPS[mask], copies)
-            return s.valu(name, *copies)
+            return s.valu(name, *copies, *copies[: name in _OF_THREE])
     return None
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from rocroller.amdgpu.costs import excludes_mfma
-from rocroller.amdgpu.machine import MOST_PRELOADED, Argument
+from rocroller.amdgpu import costs
+from rocroller.amdgpu.machine import MOST_PRELOADED, Argument, Instruction
 from rocroller.amdgpu.selection.emitter import Emitter
 from rocroller.amdgpu.selection.facts import Facts
 from rocroller.amdgpu.selection.pairs import find_pairs, select_pair
 from rocroller.amdgpu.virtual import Value, Word, bind
 from rocroller.ir import ops
+from rocroller.ir.dtypes import float32
 from rocroller.ir.errors import CompilerBug
 from rocroller.ir.nodes import Buffer, Node, Region
 from rocroller.ir.ops import Op
@@ -70,7 +71,7 @@ class Selector(Emitter):
 
     def select(self, region: Region) -> None:
         values, outer = self.values, self.packs
-        self.packs = not (excludes_mfma(self.isa["v_pk_add_f32"]) and self._loops_on_products(region))
+        self.packs = not (costs.excludes_mfma(self.isa["v_pk_add_f32"]) and self._products_hide_arithmetic(region))
         pairs = find_pairs(region) if self.packs else {}
         for node in region.body:
             self.line = node.line
@@ -88,8 +89,13 @@ class Selector(Emitter):
             self.values[node] = RULES[node.op](self, node)
         return self.values[node]
 
-    def _loops_on_products(self, region: Region) -> bool:
-        return self.scopes[self.depth].block.loops > 0 and any(node.op is ops.MMA for node in region.body)
+    def _products_hide_arithmetic(self, region: Region) -> bool:
+        """Whether all of a region's float arithmetic fits into the time of its matrix instructions."""
+        products = [Instruction(self.isa[node.attrs["instruction"].name]) for node in region.body if node.op is ops.MMA]
+        hidden = sum(costs.pipe_cycles(product) - costs.vector_cycles(product) for product in products)
+        return hidden > 0 and hidden >= costs.ISSUE * sum(
+            node.op.arity > 1 and node.dtype == float32 for node in region.body
+        )
 
     def operands(self, node: Node) -> list[Value]:
         values = self.values
