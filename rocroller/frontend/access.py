@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rocroller.frontend import grid_sums, memory, sizes, values
+from rocroller.frontend import grid_sums, memory, sizes, tile_access, values
 from rocroller.frontend.elementwise import astype, operate, where
 from rocroller.frontend.promotion import is_same_kind
 from rocroller.frontend.selection import Selection, select
@@ -47,6 +47,7 @@ def getitem(tensor: Any, key: Any) -> Tensor:
     result = memory.load(x, selection)
     if not x.cell.tiled:
         result.cell.update = _Update(x, key, selection)
+        grid_sums.note_access(x, selection)
     return result
 
 
@@ -76,6 +77,7 @@ def setitem(tensor: Any, key: Any, new: Any) -> None:
 def _store(x: Tensor, selection: Selection, value: Tensor) -> None:
     if not x.cell.tiled:
         grid_sums.refuse_race(selection)
+        grid_sums.note_access(x, selection)
     memory.store(x, selection, value)
 
 
@@ -198,7 +200,7 @@ def _update_at(kind: str, sign: int = 1) -> Callable[..., None]:
         if not x.cell.tiled:
             memory.atomic(kind, x, select(x, indices), value)
         elif kind == "add":
-            memory.add_to_tile(x, select(x, indices), value)
+            tile_access.add(x, select(x, indices), value)
         else:
             raise refusal("On a tile, only np.add.at and np.subtract.at are supported.")
 

@@ -152,7 +152,7 @@ def _branch(condition: Any, name: str, arms: list[Callable[[], Any]]) -> Any:
         raise TypeError(
             describe(f"{name} takes functions of no arguments.", fix="write `lambda: ...`, or use `np.where`")
         )
-    if isinstance(condition, (bool, int)):
+    if type(condition) in (bool, int):
         return arms[0 if condition else 1]()
     line, test = trace.line, _condition(condition, name)
     trace.line = line

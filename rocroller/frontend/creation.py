@@ -47,7 +47,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
         start = start.size
     first, last = (0, start) if stop is None else (start, stop)
     if any(values.usable(x).dtype in dtypes.FLOATS for x in (first, last, step)):
-        result = first + step * arange(math.ceil((last - first) / step))
+        result = first + 1.0 * step * arange(math.ceil((last - first) / step))
     else:
         stride = sizes.specialised(values.index_of(step, "a step"), "the step of rr.arange")
         if not stride:

@@ -57,9 +57,10 @@ def _compare(op: ops.Op, operands: Sequence[Tensor]) -> Tensor:
 def operate(ufunc: np.ufunc, python_name: str, *inputs: Any) -> Any:
     """A ufunc, or the Python operator that means it. The two differ only on numbers."""
     operands = [values.operand(x) for x in inputs]
-    if (result := formulas.on_indices(ufunc, python_name, operands)) is not None:
+    on_host = formulas.are_on_host(operands)
+    if (python_name or not on_host) and (result := formulas.on_indices(ufunc, python_name, operands)) is not None:
         return result
-    if ufunc.nout == 1 and not ufunc.signature and formulas.are_on_host(operands):
+    if on_host and ufunc.nout == 1 and not ufunc.signature:
         return formulas.on_host(ufunc, python_name, operands)
     if ufunc in EXPANSIONS and (result := EXPANSIONS[ufunc](*operands)) is not None:
         return result
@@ -161,10 +162,10 @@ def where(condition: Any, *choices: Any) -> Any:
         raise refusal("np.where needs both of its choices in a kernel: the number of true elements is not known.")
     test, *arms = operands = [values.operand(x) for x in (condition, *choices)]
     dtype = common_type(arms)
-    if test.dtype == dtypes.bool_ and all(map(formulas.is_index, operands)):
-        return formulas.combine(expr.select, operands, dtype)
     if formulas.are_on_host(operands):
         return formulas.host_call(f"np.{dtype.name}", expr.call("choose", *map(formulas.host_value, operands)))
+    if test.dtype == dtypes.bool_ and all(map(formulas.is_index, operands)):
+        return formulas.combine(expr.select, operands, dtype)
     return _apply(ops.WHERE, operands, [dtypes.bool_, dtype, dtype], dtype)
 
 
@@ -176,7 +177,8 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
         if limit is not None:
             limit = values.operand(limit)
             if limit.weak and limit.dtype == dtypes.int64 and x.dtype in dtypes.INTEGERS and not x.weak:
-                limit = np.maximum(limit, least) if ufunc is np.maximum else np.minimum(limit, most)
+                ends = [limit, values.usable(least if ufunc is np.maximum else most)]
+                limit = formulas.on_indices(ufunc, "", ends) if formulas.is_index(limit) else ufunc(*ends)
             result = operate(ufunc, "", result, limit)
     return values.copied(x) if result is x else result
 

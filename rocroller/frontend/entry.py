@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -76,7 +76,11 @@ def trace(
     for buffer in trees.leaves_of(result):
         if isinstance(buffer, Buffer) and buffer.role is Role.TEMPORARY:
             amend(buffer, role=Role.RESULT)
-    program = recorder.program(_name_of(function))
+    try:
+        program = recorder.program(_name_of(function))
+    except Error as error:
+        _blame_the_user(error)
+        raise
     stored = {node.attrs["buffer"] for node in program.body.walk() if node.op.effect is ops.Effect.WRITES}
     if not stored and result is None:
         _warn_of_no_effect(function, recorder)
@@ -162,6 +166,9 @@ def _result(leaf: Any) -> Any:
         cause = "A span, or a value that each program of a launch has, cannot be returned."
         raise refusal(cause, "store it in an argument", trace.line)
     if not isinstance(leaf, Tensor) and not values.is_array(leaf):
+        if isinstance(leaf, Iterator) or any(isinstance(x, Tensor) for x in getattr(leaf, "__dict__", {}).values()):
+            cause = f"Tensors cannot be returned in a {type(leaf).__name__}."
+            raise refusal(cause, "return a tuple, a named tuple, a list or a dict", trace.line)
         return leaf
     x = values.usable(leaf)
     if isinstance(x, Number) and x.on_host:

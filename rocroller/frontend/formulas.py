@@ -75,7 +75,7 @@ ON_BOOLS: dict[np.ufunc, np.ufunc] = {
     np.bitwise_xor: np.logical_xor,
     np.invert: np.logical_not,
 }
-_PYTHON_COUNTS_BOOLS = frozenset({"add", "sub", "mul", "neg"})
+_PYTHON_COUNTS_BOOLS = frozenset({"add", "sub", "mul", "neg", "pos"})
 
 
 def is_index(x: Tensor) -> bool:

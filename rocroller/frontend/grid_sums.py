@@ -60,12 +60,24 @@ def refuse_race(selection: Selection) -> None:
             )
 
 
+def _elements(x: Tensor, selection: Selection) -> Any:
+    return x.cell, values.offset_of(x), *selection.coordinates
+
+
+def note_access(x: Tensor, selection: Selection) -> None:
+    if (grid := current().scope.grid) and not selection.has_data:
+        grid.touched[_elements(x, selection)] += 1
+
+
 def add_across_grid(x: Tensor, selection: Selection, addend: Tensor) -> bool:
     """Do `x[selection] += addend` if that is a sum over some of the grid's dimensions, and say whether it was."""
     grid = current().scope.grid
     axes = _shared_axes(grid, _influences(grid, selection.coordinates, selection.data)) if grid else []
     if grid is None or not axes:
         return False
+    if not selection.has_data:
+        grid.touched[_elements(x, selection)] -= 1  # the read that Python makes for `+=`
+        grid.summed[_elements(x, selection)] = current().line
     if x.dtype in dtypes.INTEGERS and x.itemsize >= 4:  # the order makes no difference
         memory.atomic("add", x, selection, addend)
         return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType, ModuleType
@@ -17,8 +18,9 @@ from rocroller.frontend.python_values import MISSING, PLAIN, is_same
 from rocroller.frontend.spans import Span
 from rocroller.frontend.state import Scope, Trace, refusal
 from rocroller.frontend.tensor import Number, Tensor
-from rocroller.ir.errors import Line, user_frame
+from rocroller.ir.errors import Line
 
+_HERE = os.path.dirname(__file__) + os.sep
 _LARGEST_ARRAY = 4096  # elements of a NumPy array that may be someone's counter
 _FIX = "make a tile before it with `rr.zeros` or `rr.full`, and assign that in place: `x[...] = value`, `x += value`"
 
@@ -61,9 +63,10 @@ class PythonState:
     def __init__(self, trace: Trace, kind: str) -> None:
         self._trace, self._kind, self._line, self._outside = trace, kind, trace.line, trace.scope
         self._frames: list[FrameType] = []
-        frame = user_frame()
+        frame = inspect.currentframe()
         while frame is not None and frame is not trace.caller:
-            self._frames.append(frame)
+            if not frame.f_code.co_filename.startswith(_HERE):
+                self._frames.append(frame)
             frame = frame.f_back
         self._before = list(map(_variables, self._frames))
         self._runs = 0

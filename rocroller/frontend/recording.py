@@ -36,11 +36,22 @@ class Recorder(Trace):
         self._capture = capture
         self._checks: dict[Check, int] = {}
         self._prints: dict[Print, int] = {}
+        self._bounds: dict[Index, Index | None] = {}  # of the sizes outside grids that the host does not know
+
+    def add(self, node: Node) -> Node:
+        for size in node.shape if self.variable_count and not self.scope.tiled else ():
+            if not self.facts.is_host(size):
+                self._bounds[size] = sizes.greatest(size)
+        return super().add(node)
 
     def program(self, name: str) -> Program:
         body = self.root.region
         if self._checks:
             amend(self.buffers["status"], shape=(len(self._checks),))
+        if self._bounds:
+            from rocroller.frontend.padding import pad_to_bounds
+
+            body = pad_to_bounds(body, self._bounds)
         if self.pinned:
             body = substituting(dict(self.pinned)).rewrite_region(body)
             for buffer in (buffer for buffer in self.buffers.values() if buffer.role is not Role.ARGUMENT):
@@ -153,7 +164,8 @@ class Recorder(Trace):
             return variables[-1]
 
         body, initial = yield from self._repeated(begin)
-        self._carry(ops.LOOP, (), body, initial, variable=variables[-1], stop=stop, step=step)
+        if expr.highest(stop) > 0:
+            self._carry(ops.LOOP, (), body, initial, variable=variables[-1], stop=stop, step=step)
 
     def trips_of_while(self, test: Callable[[], Node], tests_first: bool) -> Iterator[None]:
         line = self.line

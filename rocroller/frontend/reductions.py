@@ -188,7 +188,7 @@ def _variance(
     deviation = x - _mean(x, axis, dtype, keepdims=True, where=where)
     total = _reduce_with(np.add, deviation * deviation, axis, dtype, keepdims, where=where)
     freedom = _count(x, axis, total.dtype, keepdims, where) - ddof
-    return total / choose(freedom < 0, 0, freedom) if isinstance(freedom, Tensor) else total / max(freedom, 0)
+    return total / (freedom * (freedom > 0) if isinstance(ddof, Tensor) or ddof else freedom)
 
 
 handles(np.std)(lambda *args, **options: np.sqrt(_variance(*args, **options)))

@@ -14,6 +14,7 @@ from rocroller.ir.expr import Call, Expr, Index, Var
 from rocroller.ir.nodes import Shape
 
 _LONGEST_TILE_AXIS = 1 << 24  # a size whose bound is larger has only its dtype's bound
+_LONGEST_SLICE = 1 << 14  # beyond this, a slice's bound is more likely its array's size than its own
 _PINNED_TILE = 64
 
 
@@ -22,6 +23,10 @@ def decide(condition: Index, reason: str) -> bool:
     if not isinstance(condition, Expr):
         return bool(condition)
     trace = current()
+    if not trace.facts.is_host(condition):
+        raise refusal(
+            "This needs sizes that the host knows, and here one is a device value.", "keep a fixed shape, and mask"
+        )
     return trace.facts.decide(condition, reason, trace.line)
 
 
@@ -51,6 +56,8 @@ def tile_axis(size: Index) -> Index:
     if size not in trace.spans:
         chosen = expr.substitute(size, dict.fromkeys(trace.tile_sizes, 1))
         if expr.highest(chosen) > _LONGEST_TILE_AXIS:
+            if (bound := greatest(size)) is not None and trace.facts.example(bound) <= _LONGEST_SLICE:
+                return expr.minimum(size, specialised(bound, "the bound of a tile's size"))
             raise refusal(
                 "A tile's size must have a bound that is known before the kernel runs.",
                 "loop over spans with `rr.tiles(stop, size, start)`, or make one with `rr.span(start, size, stop)`",
@@ -131,6 +138,12 @@ def least(x: Index, dims: Shape = ()) -> Index | None:
     if not results or (len(results) < len(bounds) and not each_holds):
         return None
     return results[0] if len(results) == 1 else (expr.maximum if each_holds else expr.minimum)(*results)
+
+
+def greatest(size: Index) -> Index | None:
+    """A host value that a size is never above."""
+    bound = least(-size)
+    return None if bound is None else expr.maximum(-bound, 0)
 
 
 def surely(margin: Index, dims: Shape = ()) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rocroller.frontend import access, control, creation, memory, shapes, sizes, values
+from rocroller.frontend import access, control, creation, memory, shapes, sizes, tile_access, values
 from rocroller.frontend.promotion import carrier, limits_of
 from rocroller.frontend.selection import Selection, select
 from rocroller.frontend.spans import Span
@@ -278,7 +278,7 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = None) -> Tensor:
     problem = "np.bincount met a value that is negative, or not below `minlength`."
     current().report("IndexError", problem, bins.dims, 1, values.read(~memory.present(bins)))
     if counts.cell.tiled:
-        memory.add_to_tile(counts, bins, addend)
+        tile_access.add(counts, bins, addend)
     else:
         memory.atomic("add", counts, bins, addend)
     return counts

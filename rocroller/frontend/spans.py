@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import numpy as np
+
 from rocroller.frontend import sizes, values
 from rocroller.frontend.state import current, enter, refusal
 from rocroller.frontend.tensor import Number, Tensor, handles
@@ -11,8 +13,6 @@ from rocroller.ir import dtypes, expr
 from rocroller.ir.errors import describe
 from rocroller.ir.expr import Expr, Index
 from rocroller.ir.nodes import Shape
-
-import numpy as np
 
 
 class Span:

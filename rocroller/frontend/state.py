@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from rocroller.ir.errors import Error, Line, TraceError, user_line
 from rocroller.ir.expr import Expr, Index, Var
 from rocroller.ir.facts import Facts
 from rocroller.ir.nodes import Buffer, Node, Region, Role, Shape
+from rocroller.ir.ops import Effect
 
 if TYPE_CHECKING:
     from rocroller.frontend.spans import Span
@@ -48,6 +50,17 @@ class Grid:
     steps: Shape = ()
     variables: tuple[Var, ...] = ()
     sums: dict[Any, PartialSums] = field(default_factory=dict)  # shared with the grids around it
+    touched: Counter[Any] = field(default_factory=Counter)  # how often it reads or writes some elements
+    summed: dict[Any, Line | None] = field(default_factory=dict)  # the elements that it sums into, and where
+
+    def refuse_touching_sums(self) -> None:
+        for elements, line in self.summed.items():
+            if self.touched[elements]:
+                raise refusal(
+                    "Several tiles sum into these elements, and the grid also reads or assigns them, which is a race.",
+                    "set them before the grid, and read them after it",
+                    line,
+                )
 
 
 class Scope:
@@ -77,6 +90,7 @@ class Trace(Builder, abc.ABC):
         self.root = self.scope = Scope(self, None, "kernel")
         self.region = self.root.region
         self.caller: FrameType | None = None  # the frame that calls the user's function
+        self._scalars: dict[Any, Node] = {}  # loaded in this scope since the last write
         self.launch: Grid | None = None  # of an explicit launch
         self.constants: dict[Any, Tensor | None] = {}  # the arrays that the function has made with NumPy itself
         self.objections: list[Error] = []  # raised at the end, unless a more telling error comes first
@@ -96,6 +110,20 @@ class Trace(Builder, abc.ABC):
         finally:
             self.root.open = False
             _running.reset(token)
+
+    def add(self, node: Node) -> Node:
+        if node.op.effect is Effect.WRITES:
+            self._scalars.clear()
+        return super().add(node)
+
+    def load(self, buffer: Buffer, shape: Shape, offset: Index, when: Index = 1, gather: Sequence[Node] = ()) -> Node:
+        """A scalar that is read twice is one value, so that two slices that it bounds have one size."""
+        key = buffer, offset, when
+        if shape or gather:
+            return super().load(buffer, shape, offset, when, gather)
+        if key not in self._scalars:
+            self._scalars[key] = super().load(buffer, shape, offset, when)
+        return self._scalars[key]
 
     def variable(self, lo: float = -inf, hi: float = inf, prefix: str = "i") -> Var:
         self.variable_count += 1
@@ -128,6 +156,7 @@ class Trace(Builder, abc.ABC):
     def open_scope(self, kind: str, conditional: bool = False) -> Scope:
         scope = self.scope = Scope(self, self.scope, kind)
         scope.conditional |= conditional
+        self._scalars.clear()
         self.region = scope.region
         return scope
 
@@ -165,8 +194,11 @@ class Trace(Builder, abc.ABC):
 
     def close_scope(self, scope: Scope) -> None:
         self.require_finished(scope)
+        if scope.grid and scope.kind == "grid":
+            scope.grid.refuse_touching_sums()
         assert scope.outer is not None
         scope.open = False
+        self._scalars.clear()
         self.scope, self.region, self.line = scope.outer, scope.outer.region, scope.line
 
     def require_finished(self, scope: Scope) -> None:

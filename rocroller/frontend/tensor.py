@@ -64,7 +64,7 @@ def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
         if not (unknown := re.match(_UNKNOWN_ARGUMENT, str(error))):
             raise
         what = f"The argument {unknown[1]}" if unknown[1] else "The last positional argument"
-        raise refusal(f"{what} of this function is not supported in a kernel.", "pass what is needed by name") from None
+        raise refusal(f"{what} of this function is not supported in a kernel.") from None
     return result if out is None else _HANDLERS["out"](out[0] if type(out) is tuple else out, result)
 
 
@@ -156,7 +156,7 @@ class Tensor:
     __lt__, __le__ = _operator(np.less, "lt"), _operator(np.less_equal, "le")
     __gt__, __ge__ = _operator(np.greater, "gt"), _operator(np.greater_equal, "ge")
     __eq__, __ne__ = _equality(np.equal, "eq"), _equality(np.not_equal, "ne")
-    __neg__, __pos__ = _operator(np.negative, "neg"), _operator(np.positive, "")
+    __neg__, __pos__ = _operator(np.negative, "neg"), _operator(np.positive, "pos")
     __abs__, __invert__ = _operator(np.absolute, "abs"), _operator(np.invert, "invert")
     __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
 
@@ -260,6 +260,11 @@ class Number(Tensor):
     Where Python needs the value of one that the host knows, the kernel is specialised on it."""
 
     __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """So that `isinstance(n, int)` answers as it would outside a kernel."""
+        return {"b": bool, "i": int, "f": float}[self.dtype.kind] if self.weak else self.dtype.type
 
     @property
     def on_host(self) -> bool:

@@ -55,6 +55,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "remainder": (operator.mod, "({} % {})"),
     "pow": (operator.pow, "pow({}, {})"),
     "neg": (operator.neg, "(-{})"),
+    "pos": (operator.pos, "(+{})"),
     "invert": (operator.invert, "(~{})"),
     "and_": (operator.and_, "({} & {})"),
     "or_": (operator.or_, "({} | {})"),

@@ -188,7 +188,7 @@ def test_names_can_be_reused_and_loops_made_by_helpers(run):
             scale = 2
             log.append(k)
             total += x[k] * x[following] * scale
-        else:  # noqa: PLW0120
+        else:
             total += 1
         for k in rr.tiles(x.shape[0], 4):
             total += x[k].sum()

@@ -227,3 +227,38 @@ def test_results_may_be_arguments_views_numbers_and_constants(run):
 @pytest.mark.parametrize("bounds", [(1, 4), (-3, 9), (4, 2), (-9, -1), (7, 9)])
 def test_slices_with_run_time_bounds_clamp_as_in_numpy(run, bounds):
     assert_as_numpy(run, lambda x, a, b: (x[a:b] + 1, x[b:a:-2] + 1), sample(6), *bounds)
+
+
+def test_large_tiles_gather_and_scatter_within_themselves(run):
+    def shuffle(x, order, out, counts):
+        t, places = x[...], order[...]
+        moved = np.zeros_like(t)
+        moved[:, places[0]] = np.take_along_axis(t, places, 1)
+        out[...] = moved
+        counts[...] = np.bincount(places.ravel() // 2, minlength=60)
+
+    x, order = sample((6, 100)), np.argsort(sample((6, 100), seed=1))
+    out, counts, expected = np.zeros_like(x), np.zeros(60, np.int64), np.zeros_like(x)
+    run(shuffle, x, order, out, counts, grid=1)
+    expected[:, order[0]] = np.take_along_axis(x, order, 1)
+    assert_matches([out, counts], [expected, np.bincount(order.ravel() // 2, minlength=60)])
+
+
+@pytest.mark.parametrize("count", [1, 7, 40])
+def test_whole_arrays_may_be_cut_where_memory_says(run, count):
+    def prefixes(x, stored, out):
+        part = x[: stored[0]] + 1
+        out[: stored[0]] = (part @ part.T).max(1).cumsum() / len(x)
+        return part.sum(0), part.argmin(), (part.T @ part).mean()
+
+    assert_as_numpy(run, prefixes, sample((20, 5)), np.array([count]), np.zeros(20, np.float32))
+
+
+def test_slices_of_a_run_time_length_make_tiles(run):
+    def blocks(x, out, block):
+        start = rr.program_id(0) * block
+        out[start : start + block] = x[start : start + block].cumsum()
+
+    x, out = sample(10), np.zeros(10, np.float32)
+    run(blocks, x, out, 4, grid=3)
+    assert_matches(out, np.concatenate([part.cumsum() for part in np.split(x, [4, 8])]))

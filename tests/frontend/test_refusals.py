@@ -135,6 +135,17 @@ for m in rr.grid(1):
 == TraceError: a race
 for m, k in rr.grid((5, 3), 2):
     out[m] = a[m, k].sum(1)  #!
+== TraceError: also reads or assigns them
+for m in rr.grid(6, 2):
+    out[0] += x[m].sum()  #!
+    x[m] /= out[0]
+== TraceError: sizes that the host knows
+np.sort(x[: x[0].astype(int)])  #!
+== TraceError: sizes that the host knows
+out[0] = rr.arange(x[0].astype(int)).sum()  #!
+== TraceError: must have a bound
+for m in rr.grid(1):
+    out[0] = rr.arange(x[0].astype(int)).sum()  #!
 == TraceError: return different things
 rr.cond(x[0] > 0, lambda: (x, x), lambda: x)  #!
 == TraceError: cannot branch on a device value

@@ -130,7 +130,21 @@ def test_the_functions_that_numpy_lacks(run):
 
 def test_arithmetic_on_numbers_alone_is_pythons(interpret):
     def numbers(a, b):
-        return a + b, a - b, a * b, a / b, a // b, a % b, a**2, -a, abs(a), a < b, np.sqrt(b), np.maximum(a, b) * 1.0
+        return (
+            a + b,
+            a - b,
+            a * b,
+            a / b,
+            a // b,
+            a % b,
+            a**2,
+            -a,
+            abs(a),
+            a < b,
+            np.sqrt(b),
+            np.maximum(a, b),
+            isinstance(a, int),
+        )
 
     for a, b in itertools.product([-7, 2.5, True, np.float32(3), np.int32(-4)], [2, 0.5]):
         assert_as_numpy(interpret, numbers, a, b)

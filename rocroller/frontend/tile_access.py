@@ -1,0 +1,151 @@
+"""Indexing of tiles, which have no addresses.
+
+Where an index is data, each element of the result compares itself with all those that it might come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rocroller.frontend import sizes, values
+from rocroller.frontend.promotion import carrier, common_type
+from rocroller.frontend.selection import Selection
+from rocroller.frontend.state import current
+from rocroller.frontend.tensor import Tensor
+from rocroller.ir import dtypes, expr, ops
+from rocroller.ir.dtypes import DType
+from rocroller.ir.expr import Index
+from rocroller.ir.nodes import Shape
+
+_MOST_PAIRS = 4096  # that are compared at once; more take a loop
+
+_Pairs = Callable[[Shape, Sequence[Index]], Any]  # given the pairs' shape, and their indices along the folded axes
+
+
+def _bound(size: Index) -> int:
+    return max(int(expr.highest(sizes.pinned(size))), 1)
+
+
+def _folded(ufunc: np.ufunc, dtype: DType, kept: Shape, folded: Shape, pairs: _Pairs) -> Any:
+    """Reduce values of shape `kept + folded` over the folded axes, starting from zero."""
+    total = values.from_node(current().constant(0, dtype, kept))
+    room, steps = max(_MOST_PAIRS // expr.product(map(_bound, kept)), 1), []  # type: ignore[type-var]
+    for size in reversed(folded):
+        steps.insert(0, None if _bound(size) <= room else 1 << room.bit_length() - 1)  # type: ignore[union-attr]
+        room = max(room // _bound(size), 1)
+
+    def fold(dims: Shape, indices: Sequence[Index]) -> None:
+        axis, at = len(indices), expr.position(len(dims))
+        if axis == len(folded):
+            axes = tuple(range(len(kept), len(dims)))
+            ufunc(total, ufunc.reduce(pairs(dims, indices), axes, dtype, initial=0), out=(total,))  # type: ignore[call-overload]
+        elif (step := steps[axis]) is None:
+            fold((*dims, folded[axis]), (*indices, at))
+        else:
+            for start in current().trips_of_loop(folded[axis], step):
+                fold((*dims, expr.minimum(step, folded[axis] - start)), (*indices, start + at))
+
+    fold(kept, ())
+    return total
+
+
+def _bits(x: Tensor) -> Tensor:
+    node = values.read(x, dtypes.uint8 if x.dtype == dtypes.bool_ else carrier(x.dtype))
+    return values.from_node(current().bitcast(node, dtypes.UNSIGNED_OF_SIZE[node.dtype.itemsize]))
+
+
+def _from_bits(bits: Tensor, like: Tensor) -> Tensor:
+    convert = current().cast if like.dtype == dtypes.bool_ else current().bitcast
+    return values.from_node(convert(values.read(bits), carrier(like.dtype)), like.dtype, like.weak)
+
+
+def _hits(selection: Selection, dims: Shape, selected: Sequence[Index], own: Sequence[Index]) -> Any:
+    """Whether the selection's element at one index is the tile's at another."""
+    same = [
+        expr.equal(values.moved(at, selected), to)
+        for at, data, to in zip(selection.coordinates, selection.data, own, strict=True)
+        if data is None
+    ]
+    hits: Any = values.from_formula(expr.all_of([*same, values.moved(selection.when, selected)]), dims, dtypes.bool_)
+    for data, to in zip(selection.data, own, strict=True):
+        if data is not None:
+            hits = hits & (_at(data.astype(dtypes.int32), selection, dims, selected) == values.from_formula(to, dims))
+    return hits if selection.mask is None else hits & _at(selection.mask, selection, dims, selected)
+
+
+def _at(y: Tensor, selection: Selection, dims: Shape, selected: Sequence[Index]) -> Tensor:
+    """The elements at an index, of a tensor that broadcasts to the selection."""
+    return values.gathered(y, dims, [values.moved(at, selected) for at in sizes.stretching(y.dims, selection.dims)])
+
+
+def gather(x: Tensor, selection: Selection) -> Tensor:
+    bits, axes = _bits(x), [axis for axis, data in enumerate(selection.data) if data is not None]
+
+    def pairs(dims: Shape, indices: Sequence[Index]) -> Any:
+        own = [indices[axes.index(axis)] if axis in axes else at for axis, at in enumerate(selection.coordinates)]
+        hits = _hits(selection, dims, expr.positions(len(selection.dims)), own)
+        return np.where(hits, values.gathered(bits, dims, own, selection.when), 0)
+
+    return _from_bits(_folded(np.maximum, bits.dtype, selection.dims, tuple(x.dims[axis] for axis in axes), pairs), x)
+
+
+def _scattered(ufunc: np.ufunc, dtype: DType, x: Tensor, selection: Selection, value: Tensor) -> Any:
+    """For each element of the tile, the reduction of the values that the selection sends there."""
+    own, selected = expr.positions(x.ndim), expr.positions(len(selection.dims))
+    whole: dict[Index, Index] = {  # axes that are selected whole need no comparing
+        at: to
+        for at, to, size in zip(selection.coordinates, own, x.dims, strict=True)
+        if at in selected and selection.dims[selected.index(at)] == size  # type: ignore[arg-type]
+    }
+
+    def pairs(dims: Shape, indices: Sequence[Index]) -> Any:
+        rest = iter(indices)
+        index = [whole[at] if at in whole else next(rest) for at in selected]
+        return np.where(_hits(selection, dims, index, own), _at(value, selection, dims, index), dtype.type(0))
+
+    folded = tuple(size for at, size in zip(selected, selection.dims, strict=True) if at not in whole)
+    return _folded(ufunc, dtype, x.dims, folded, pairs)
+
+
+def _inverse(x: Tensor, selection: Selection) -> tuple[Index, list[Index]] | None:
+    """For each element of the tile, whether it is selected and as which. None unless each axis is a slice or a scalar."""
+    if selection.has_data:
+        return None
+    own = expr.positions(len(selection.dims))
+    conditions: list[Index] = []
+    back: list[Index] = [0] * len(own)
+    for at, coordinate, size in zip(expr.positions(x.ndim), selection.coordinates, x.dims, strict=True):
+        axes = [axis for axis, each in enumerate(own) if each in expr.free_variables([coordinate])]
+        if not axes:
+            conditions.append(expr.equal(at, coordinate))
+            continue
+        step = expr.slope(coordinate, own[axes[0]])
+        if len(axes) > 1 or not isinstance(step, int) or back[axes[0]] != 0:
+            return None
+        distance = (at - expr.substitute(coordinate, {own[axes[0]]: 0})) * (1 if step > 0 else -1)
+        back[axes[0]] = place = distance // abs(step)
+        if (place, selection.dims[axes[0]]) != (at, size):
+            inside = expr.at_most(0, distance), expr.less(place, selection.dims[axes[0]])
+            conditions += [*inside, expr.zero(distance % abs(step))]
+    return expr.all_of([*conditions, values.moved(selection.when, back)]), back
+
+
+def update(x: Tensor, selection: Selection, value: Tensor) -> None:
+    trace, held = current(), carrier(x.dtype)
+    new = values.from_node(values.converted(value, x.dtype))
+    if inverse := _inverse(x, selection):
+        when, back = inverse
+        coordinates = [values.moved(at, back) for at in sizes.stretching(new.dims, selection.dims)]
+        hit, placed = trace.number(when, dtypes.bool_, x.dims), values.read(new, held, x.dims, coordinates, when)
+    else:
+        bits = _bits(new)
+        hit = values.read(_scattered(np.logical_or, dtypes.bool_, x, selection, values.usable(True)))
+        placed = values.read(_from_bits(_scattered(np.maximum, bits.dtype, x, selection, bits), x))
+    values.assign(x.cell, trace.apply(ops.WHERE, hit, placed, values.read(x, held)))
+
+
+def add(x: Tensor, selection: Selection, value: Tensor) -> None:
+    """np.add.at."""
+    x[...] = x + _scattered(np.add, carrier(common_type([x, value])), x, selection, value)
