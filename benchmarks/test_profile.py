@@ -27,7 +27,8 @@ def _time_with_its_page(benchmark, profile):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("given", ["specs", "arrays"])
-def test_our_product_is_compiled_and_profiled_in_seconds(benchmark, given, target):
+def test_our_product_is_compiled_and_profiled_in_seconds(benchmark, given, target, monkeypatch):
+    monkeypatch.setenv("ROCROLLER_CACHE_DIR", "")
     make = rr.spec if given == "specs" else np.ones
     a, b = (make((SIZE, SIZE), rr.float16) for _ in range(2))
     _time_with_its_page(benchmark, lambda: rr.profile(rr.kernel(lambda a, b: a @ b.T), a, b, target=target))

@@ -319,14 +319,14 @@ READS = [lds(name, 1) for name in ("ds_read_b32", "ds_read_b64", "ds_read_b128")
 def test_the_latencies_that_the_scheduler_reads_are_those_of_a_simulated_wave():
     for step in [LOAD, *READS, lds("ds_write_b128", 1), plain("s_load_dword", sgpr(4), sgpr(0, 2), None)]:
         starts = simulate([step, plain("s_waitcnt", vmcnt=0, lgkmcnt=0)]).waves[0].starts
-        assert starts[1] == costs.latency(step[0]) <= graph._timing(step[0].row).latency
+        assert starts[1] == costs.latency(step[0]) <= graph._timing(step[0].row, waves=1).latency
 
 
 def test_the_scheduler_expects_the_rates_that_four_simulated_waves_reach():
-    for step in [*READS, ADD, mfma(), mfma("v_mfma_f32_16x16x32_f16"), mfma("v_mfma_f64_16x16x4_f64")]:
-        short, long = (simulate(*[[step] * count] * 4).cycles for count in (100, 200))
-        expected = graph._timing(step[0].row)
-        assert long - short == 100 * max(expected.busy, expected.issue)
+    for step in [LOAD, *READS, ADD, mfma(), mfma("v_mfma_f32_16x16x32_f16"), mfma("v_mfma_f64_16x16x4_f64")]:
+        short, long = (simulate(*[[step] * count] * 4).cycles for count in (110, 220))
+        expected = graph._timing(step[0].row, waves=1)
+        assert (long - short) // 110 == max(expected.busy, expected.issue)
 
 
 @pytest.mark.parametrize("module", [costs, chips, compute_unit, lds_model], ids=lambda module: module.__name__)

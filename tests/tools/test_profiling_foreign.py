@@ -63,6 +63,12 @@ def test_bank_conflicts_are_the_cycles_lost_by_all_the_waves_of_a_compute_unit(s
     assert profile(body, 3 * UNITS, 128).bank_conflicts == 3 * 2 * 10 * lost
 
 
+def test_a_misaligned_lds_access_is_named():
+    report = profile("v_lshlrev_b32 v2, 3, v0; ds_write_b64 v2, v[0:1] offset:4")
+    assert report.bank_conflicts == 64 - 4
+    assert "60 lost because it is misaligned" in report.html()
+
+
 def test_bytes_are_counted_in_sectors_at_each_level():
     """Every workgroup reads the same 1 KiB twice, and writes a dword in each of 256 sectors of its own."""
     scatter = "s_lshl_b32 s9, s2, 14; v_lshl_add_u32 v1, v0, 6, s9"

@@ -18,7 +18,7 @@ from rocroller.amdgpu.timing.compute_unit import CAUSES, WAITS, ComputeUnit, Wav
 from rocroller.amdgpu.timing.lds import BankMap
 from rocroller.amdgpu.timing.work import MATRIX, Integers, Work
 
-_OPERATIONS_SIMULATED = 100_000  # or as many as one round of resident workgroups has
+_OPERATIONS_SIMULATED = 100_000  # or as many as the fewest workgroups that will do have
 _SATURATED = 0.6  # a unit busier than this is named as the bound; below it, latency is
 
 
@@ -192,7 +192,9 @@ def _queue(works: Sequence[Work], share: int, resident: int) -> list[Work]:
 
     They are spread evenly over the samples from the longest down, so one alone is the longest, and keep their order."""
     ranked = sorted(range(len(works)), key=lambda n: (-works[n].length, -works[n].sectors))
-    wanted = max(_OPERATIONS_SIMULATED // works[ranked[0]].length, resident)
+    longest, shortest = works[ranked[0]].length, works[ranked[-1]].length
+    rounds = 3 if longest > 2 * shortest else 1  # in one round of unequal workgroups, the longest would run alone
+    wanted = max(_OPERATIONS_SIMULATED // longest, rounds * resident)
     count = min(share, wanted + (share - wanted) % resident)
     margin = max(0.5 - len(works) / count / 2, 0)  # where samples repeat, those at the ends repeat as often
     ranks = np.linspace(-margin, len(works) - 1 + margin, count).round().astype(int)

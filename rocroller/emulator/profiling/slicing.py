@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rocroller.amdgpu.isa.rows import Encoding, Row, Unit
 from rocroller.amdgpu.machine import Instruction
-from rocroller.amdgpu.registers import END_OF_REGISTERS, EXEC, Register
+from rocroller.amdgpu.registers import END_OF_REGISTERS, EXEC, FIRST_VGPR, Register
 from rocroller.emulator.program import Step
 
 # Beside the registers, a mask has a bit for LDS and one for scratch. No store replaces all of either.
@@ -81,3 +81,11 @@ def unneeded_steps(steps: Sequence[Step]) -> set[Step]:
             changed |= before != needed_before[step]
             needed_before[step] = before
     return unneeded
+
+
+def vectors_ever_needed(steps: Iterable[Step], unneeded: set[Step]) -> int:
+    """The vector registers that some needed step, or some address, reads."""
+    mask = 0
+    for step in steps:
+        mask |= _address_inputs(step) if step in unneeded else step.reads
+    return mask >> FIRST_VGPR << FIRST_VGPR

@@ -15,7 +15,6 @@ import numpy as np
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Code
-from rocroller.amdgpu.registers import FIRST_VGPR
 from rocroller.amdgpu.timing.launch import Sample
 from rocroller.amdgpu.timing.lds import Access
 from rocroller.amdgpu.timing.work import Recorder
@@ -27,7 +26,7 @@ from rocroller.emulator.instructions.operands import Context
 from rocroller.emulator.launch import Launch, Size
 from rocroller.emulator.memory import Region
 from rocroller.emulator.ordering import Ordering
-from rocroller.emulator.profiling.slicing import moves_data, successors, unneeded_steps
+from rocroller.emulator.profiling.slicing import moves_data, successors, unneeded_steps, vectors_ever_needed
 from rocroller.emulator.program import Program, Step
 from rocroller.emulator.scheduler import Scheduler
 from rocroller.emulator.waves import ONES, ZERO
@@ -93,6 +92,7 @@ class _Tracer(Launch):
         self.first_step = self.program.at(self.first_step.address)
         self._unneeded = unneeded_steps(list(self.program.steps.values()))
         self._skipped = self._unneeded if skips else set()
+        self._watched = vectors_ever_needed(self.program.steps.values(), self._unneeded)
         self._running: Array | None = None
         self._undefined = 0  # registers that are known to be undefined in all the running waves
         self._ever_undefined = 0
@@ -152,7 +152,7 @@ class _Tracer(Launch):
 
     def _recording(self, step: Step, execute: Execute) -> Execute:
         instruction, recorder, note = step.instruction, self._recorder, self._noter(step)
-        counter, vector_writes = instruction.row.counter, step.writes >> FIRST_VGPR << FIRST_VGPR
+        counter, watched = instruction.row.counter, step.writes & self._watched
 
         def record(batch: Batch) -> None:
             if batch.waves.running is not self._running:
@@ -162,8 +162,8 @@ class _Tracer(Launch):
             if step in self._skipped:
                 if counter:
                     batch.issue(instruction, counter, step.writes)
-                if vector_writes & ~self._undefined:
-                    self._make_undefined(batch, vector_writes)
+                if watched & ~self._undefined:
+                    self._make_undefined(batch, watched)
                 return
             if step.reads & self._ever_undefined:
                 self._refuse_undefined(batch, step)
