@@ -153,6 +153,11 @@ class CodeObject:
         """The loaded bytes, from address 0."""
         return self._elf.image()
 
+    @property
+    def variables_at(self) -> int:
+        """Where the image's writable variables start. They run to its end."""
+        return min((s.address for s in self._elf.sections if s.name in (".data", ".bss")), default=len(self.image))
+
     def _descriptor_at(self, name: str) -> int:
         if name not in self._records:
             raise CodeObjectError(f"The code object has no kernel {name!r}. It has: {', '.join(self.names) or 'none'}.")
