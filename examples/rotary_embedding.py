@@ -1,4 +1,4 @@
-"""Rotary position embedding: the two halves of each head turn, as complex numbers, by angles that grow with position."""
+"""Rotary position embedding: the halves of each head turn, as complex numbers, by angles that grow with position."""
 
 import numpy as np
 

@@ -128,7 +128,7 @@ def test_do_while_execute(device):
     @rr.kernel(workgroup=1)
     def count(out):
         x = rr.zeros((), rr.int32)
-        for _ in rr.do_while(lambda: x < rr.program_id(0)):
+        for _ in rr.do_while(lambda: x < rr.program_id(0)):  # noqa: B023
             x += 1
         out[rr.program_id(0)] = x
 

@@ -12,6 +12,7 @@ from rocroller.frontend import grid_sums, memory, sizes, tile_access, values
 from rocroller.frontend.elementwise import astype, operate, where
 from rocroller.frontend.promotion import is_same_kind
 from rocroller.frontend.selection import Selection, select
+from rocroller.frontend.spans import Span
 from rocroller.frontend.state import current, enter, refusal
 from rocroller.frontend.tensor import Number, Tensor, handles
 from rocroller.ir import dtypes, expr
@@ -68,9 +69,9 @@ def setitem(tensor: Any, key: Any, new: Any) -> None:
             return
     else:
         selection = _everything(x) if key is Ellipsis else select(x, key)
-    if value.cell is x.cell and not x.cell.tiled and selection.is_view and value.dims == selection.dims:
-        if values.offset_of(value) == values.moved(values.offset_of(x), selection.coordinates):
-            return  # the last step of `x[key] += y`, on a view that is updated already
+    is_alike = value.cell is x.cell and not x.cell.tiled and selection.is_view and value.dims == selection.dims
+    if is_alike and values.offset_of(value) == values.moved(values.offset_of(x), selection.coordinates):
+        return  # the last step of `x[key] += y`, on a view that is updated already
     _store(x, selection, value)
 
 
@@ -213,12 +214,12 @@ handles((np.subtract, "at"))(_update_at("add", -1))
 
 
 def _indices(indices: Any) -> Tensor:
-    return values.operand(indices.index if hasattr(indices, "anchor") else indices)
+    return values.operand(indices.index if isinstance(indices, Span) else indices)
 
 
 @handles(np.take)
 def take(a: Any, indices: Any, axis: Any = None, mode: str = "raise") -> Tensor:
-    x: Any = values.usable(a) if axis is not None else np.ravel(values.usable(a))  # type: ignore[call-overload]
+    x: Any = values.usable(a) if axis is not None else np.ravel(values.usable(a))
     axis = sizes.axis_of(axis or 0, x.ndim)
     index: Any = _indices(indices)
     if mode not in ("raise", "wrap", "clip"):
@@ -232,7 +233,7 @@ def take(a: Any, indices: Any, axis: Any = None, mode: str = "raise") -> Tensor:
 
 @handles(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
-    x: Any = values.usable(arr) if axis is not None else np.ravel(values.usable(arr))  # type: ignore[call-overload]
+    x: Any = values.usable(arr) if axis is not None else np.ravel(values.usable(arr))
     index = values.operand(indices)
     if index.ndim != x.ndim:
         raise ValueError(describe("`indices` and `arr` must have the same number of dimensions."))

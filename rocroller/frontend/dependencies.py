@@ -2,7 +2,7 @@
 
 A walk starts from the function and its constant arguments, and follows the globals, cells, attributes and keys that the
 bytecode names. Where an object is used whole, it follows every item, and every attribute that any of that code names.
-Each value at the end of a path is checked at every call, by generated code. An array there is a hidden argument instead:
+Generated code checks each value at the end of a path at every call. An array there is a hidden argument instead:
 the function is traced as a copy that reaches a proxy by the same path."""
 
 from __future__ import annotations
@@ -167,7 +167,7 @@ class Dependencies:
                 buffer = current().capture(fetch, place.label)
             except (TypeError, ValueError):  # of a type that no kernel can read, but that Python may
                 buffer = None
-            self._proxies[source] = buffer and values.from_buffer(buffer, current())
+            self._proxies[source] = values.from_buffer(buffer, current()) if buffer else None
         if place.can_replace and (proxy := self._proxies.get(source)) is not None:
             return proxy
         self._check(source, _fingerprint(array), "fingerprint({value}) == {expected}")
@@ -176,7 +176,7 @@ class Dependencies:
     def _container(self, items: Any, place: _Place) -> Any:
         listed = list(items)
         self._check(place.source, type(items), "type({value}) is {expected}")
-        keys = listed if isinstance(items, dict) else range(len(items))
+        keys: Iterable[Any] = listed if isinstance(items, dict) else range(len(items))
         is_long = len(listed) > _MOST_ITEMS and all(isinstance(item, PLAIN) for item in listed)
         if isinstance(items, (dict, set, frozenset)) or is_long:
             self._check(place.source, listed, "same_items({value}, {expected})")
@@ -188,14 +188,14 @@ class Dependencies:
         return self._parts(items, place, {Key(key): _EVERYTHING for key in keys})
 
     def _parts(self, holder: Any, place: _Place, paths: Paths) -> Any:
-        changes = {}
+        changes: dict[Any, Any] = {}
         for step, rest in paths.items():
             if isinstance(step, Key):
                 source, label = f"{place.source}[{self._constant(step.value)}]", f"{place.label}[{step.value!r}]"
             else:
                 source, label = f"getattr({place.source}, {step!r}, MISSING)", f"{place.label}.{step}".lstrip(".")
             try:
-                part = holder[step.value] if isinstance(step, Key) else getattr(holder, step, MISSING)
+                part: Any = holder[step.value] if isinstance(step, Key) else getattr(holder, step, MISSING)
             except Exception:  # the function will meet this itself, if it gets there
                 continue
             if type(part) not in (MethodType, BuiltinMethodType) or part.__self__ is not holder:
@@ -261,7 +261,7 @@ class Dependencies:
         self._check(f"{place.source}.__code__", code, "{value} is {expected}")
 
         def replaced(wanted: Paths, find: Callable[[str], tuple[Any, str]]) -> dict[str, Any]:
-            changes = {}
+            changes: dict[str, Any] = {}
             for name, paths in wanted.items():
                 old, source = find(name)
                 new = self._follow(old, _Place(source, name, place.can_replace), paths)

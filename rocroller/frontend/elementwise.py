@@ -178,7 +178,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
             limit = values.operand(limit)
             if limit.weak and limit.dtype == dtypes.int64 and x.dtype in dtypes.INTEGERS and not x.weak:
                 ends = [limit, values.usable(least if ufunc is np.maximum else most)]
-                limit = formulas.on_indices(ufunc, "", ends) if formulas.is_index(limit) else ufunc(*ends)
+                limit = formulas.on_indices(ufunc, "", ends) if formulas.is_index(limit) else operate(ufunc, "", *ends)
             result = operate(ufunc, "", result, limit)
     return values.copied(x) if result is x else result
 
@@ -271,7 +271,7 @@ def cast(x: Any, dtype: Any, saturate: bool = False, rounding: str = "nearest") 
     if rounding not in ("nearest", "down"):
         raise ValueError(describe(f"The rounding is 'nearest' or 'down', not {rounding!r}."))
     if rounding == "down" and dtype in dtypes.INTEGERS and tensor.dtype in dtypes.FLOATS:
-        tensor = np.floor(tensor)
+        tensor = operate(np.floor, "", tensor)
     result = (
         _saturated(tensor, dtype) if saturate and dtypes.bool_ not in (dtype, tensor.dtype) else astype(tensor, dtype)
     )
@@ -283,9 +283,7 @@ def cast(x: Any, dtype: Any, saturate: bool = False, rounding: str = "nearest") 
 
 def _saturated(x: Any, dtype: DType) -> Any:
     if dtype in dtypes.FLOATS:
-        import ml_dtypes
-
-        most = float(ml_dtypes.finfo(dtype).max)
+        most = float(np.nextafter(dtype.type(np.inf), dtype.type(0)))
         result = astype(x, dtype)
         return astype(np.clip(result, -most, most), dtype)
     least, most = limits_of(dtype)

@@ -188,7 +188,7 @@ def _as_formula(node: Node) -> Any:
 
 
 def as_formula(x: Tensor) -> Index | None:
-    """An integer or bool tensor as an expression over positions, if it is only scalars added to or compared with one."""
+    """An integer or bool tensor as an expression over positions, if it only adds or compares scalars to one."""
     if not x.dims:
         formula = values.index_of(x)
         return _truth(formula) if x.dtype == dtypes.bool_ else formula

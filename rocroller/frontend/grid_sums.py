@@ -15,6 +15,8 @@ from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Node
 
+WORKERS = 64
+
 
 def _influences(grid: Grid, indices: Iterable[Index], tensors: Iterable[Tensor | None]) -> set[Var]:
     """The variables that these may depend on."""
@@ -86,27 +88,37 @@ def add_across_grid(x: Tensor, selection: Selection, addend: Tensor) -> bool:
     if key not in grid.sums:
         grid.sums[key] = _partial_sums(grid, axes, x, needs_zeros=not fills)
     partials = grid.sums[key].partials
-    tile = [grid.variables[axis] // grid.steps[axis] for axis in axes]
+    tile = [_slot(grid, axis) for axis in axes]
     own = replace(selection, coordinates=[*tile, *selection.coordinates], data=[None] * len(axes) + selection.data)
     memory.store(partials, own, addend if fills else memory.load(partials, own) + addend)
     return True
+
+
+def _slot(grid: Grid, axis: int) -> Index:
+    """Which partial sum a tile adds to: its own, or where the host cannot count the tiles, its worker's."""
+    number = grid.variables[axis] // grid.steps[axis]
+    if sizes.is_host(grid.stops[axis]):
+        return number
+    sizes.pinned(grid.steps[axis])
+    current().shared_out.add(grid.variables[axis])
+    return number % WORKERS
 
 
 def _covers(grid: Grid, x: Tensor, selection: Selection) -> bool:
     """Whether the tiles of the other dimensions select each element once."""
     if current().scope.kind != "grid" or current().scope.conditional or selection.has_data or selection.when != 1:
         return False
-    tiles = {
+    tiles: dict[Index, tuple[Index, Index | None]] = {
         variable: (stop, expr.minimum(step, stop - variable))
         for variable, stop, step in zip(grid.variables, grid.stops, grid.steps, strict=True)
     }
-    if len(selection.dims) != x.ndim:
+    if len(selection.dims) != x.ndim or not all(map(sizes.is_host, grid.stops)):
         return False
     for at, coordinate, count, size in zip(
         expr.positions(x.ndim), selection.coordinates, selection.dims, x.dims, strict=True
     ):
         start = coordinate - at
-        stop, whole = (count, count) if start == 0 else tiles.pop(start, (0, None))  # type: ignore[arg-type]
+        stop, whole = (count, count) if start == 0 else tiles.pop(start, (0, None))
         if count != whole or not sizes.same_size(stop, size):
             return False
     return True
@@ -114,12 +126,14 @@ def _covers(grid: Grid, x: Tensor, selection: Selection) -> bool:
 
 def _partial_sums(grid: Grid, axes: list[int], x: Tensor, needs_zeros: bool) -> PartialSums:
     trace = current()
-    if not all(sizes.is_host(grid.stops[axis]) for axis in axes):
-        raise refusal("A sum over a dimension of a grid needs its size on the host.", "use `rr.atomic_add`")
     outside = trace.scope
     while outside.tiled and outside.outer is not None:
         outside = outside.outer
-    dims = (*(expr.cdiv(grid.stops[axis], grid.steps[axis]) for axis in axes), *x.dims)
+    counts = [expr.cdiv(expr.maximum(grid.stops[axis], 0), grid.steps[axis]) for axis in axes]
+    dims = (
+        *(count if sizes.is_host(grid.stops[axis]) else WORKERS for axis, count in zip(axes, counts, strict=True)),
+        *x.dims,
+    )
     buffer = trace.allocate(trace.temporary_name(), carrier(x.dtype), dims)
     values.in_memory(x)
     target = values.viewed(x, x.dims, expr.positions(x.ndim))

@@ -1,6 +1,6 @@
 """Statements on whole arrays whose shapes only the device knows, such as `x[:count].sum()`.
 
-The host sizes launches and temporaries, so each such size becomes its bound, and what is past the true size is masked."""
+The host sizes launches and temporaries, so each such size becomes its bound, and the excess is masked."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.frontend import shapes, sizes, values
-from rocroller.frontend.elementwise import expands, rounded
+from rocroller.frontend.elementwise import expands, operate, rounded
 from rocroller.frontend.promotion import carrier, common_type
 from rocroller.frontend.state import current
 from rocroller.frontend.tensor import Tensor, handles
@@ -69,7 +69,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def _dot(a: Any, b: Any) -> Any:
     x, y = values.operand(a), values.operand(b)
     if not x.dims or not y.dims:
-        return np.multiply(*[z.astype(z.dtype) if z.weak else z for z in (x, y)])  # np.dot has no weak numbers
+        return operate(
+            np.multiply, "", *[z.astype(z.dtype) if z.weak else z for z in (x, y)]
+        )  # np.dot has no weak numbers
     if y.ndim <= 2:
         return matmul(x, y)
     left, right = ascii_letters[1 : x.ndim], ascii_letters[x.ndim : x.ndim + y.ndim - 1]

@@ -17,12 +17,11 @@ from rocroller.frontend import bytecode
 from rocroller.frontend.python_values import MISSING, PLAIN, is_same
 from rocroller.frontend.spans import Span
 from rocroller.frontend.state import Scope, Trace, refusal
-from rocroller.frontend.tensor import Number, Tensor
+from rocroller.frontend.tensor import ASSIGN_IN_PLACE, Number, Tensor
 from rocroller.ir.errors import Line
 
 _HERE = os.path.dirname(__file__) + os.sep
 _LARGEST_ARRAY = 4096  # elements of a NumPy array that may be someone's counter
-_FIX = "make a tile before it with `rr.zeros` or `rr.full`, and assign that in place: `x[...] = value`, `x += value`"
 
 
 class _Variable(NamedTuple):
@@ -126,7 +125,7 @@ class PythonState:
         cause = (
             f"{what} in the body of this {self._kind}{read}. The body is traced, so Python does not follow the device."
         )
-        self._trace.objections.append(refusal(cause, _FIX, self._line))
+        self._trace.objections.append(refusal(cause, ASSIGN_IN_PLACE, self._line))
 
 
 def watched_trips(trace: Trace, trips: Callable[[], Iterator[Any]]) -> Iterator[Any]:

@@ -21,12 +21,13 @@ MISSING = _Missing()
 _NUMBERS = (int, float, complex, np.generic)
 PLAIN = (*_NUMBERS, str, bytes, type(None), type(...), range, slice, np.dtype, np.ufunc, enum.Enum, _Missing)
 
+_HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement made
 _OUR_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Whether code that is traced with one would be the same with the other. 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    """Whether the two would trace alike. 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if a is b:
         return True
     if type(a) is not type(b):
@@ -61,6 +62,3 @@ def is_installed(thing: FunctionType | type | ModuleType) -> bool:
         if path
         else module.__name__ in sys.builtin_module_names and module.__name__ != "__main__"
     )
-
-
-_HEAP_TYPE = 1 << 9

@@ -76,7 +76,7 @@ class Recorder(Trace):
     def _repeated(
         self, begin: Callable[[], _Yielded], test: Callable[[], Node] | None = None
     ) -> Generator[_Yielded, None, tuple[Region, dict[Cell, Node]]]:
-        """Have a body run until it records the same twice. Gives it, and the initial value of each tile that it carries.
+        """Have a body run until it records the same twice. Gives it, and the initial values of the tiles it carries.
 
         The first run finds those tiles. It may differ from the second through what it knew of their initial values."""
         rewind, temporaries, revisions = self.checkpoint(), self.temporary_count, self.revisions
@@ -113,7 +113,7 @@ class Recorder(Trace):
                 return scope.region, initial
             if last is not None and not excused:
                 raise next(iter(self.objections), None) or refusal(
-                    f"The body of this {scope.kind} did something else when it was traced again, so a Python value that "
+                    f"The body of this {scope.kind} did something else when traced again, so a Python value that "
                     "it depends on changes from trip to trip.",
                     "compute that value from the loop's index, or keep it in a tile and assign it in place",
                 )
@@ -152,6 +152,14 @@ class Recorder(Trace):
     def _nest_grid(
         self, body: Region, variables: tuple[Var, ...], stops: Shape, steps: Shape, sums: dict[Any, PartialSums]
     ) -> None:
+        for axis, (variable, stop, step) in enumerate(zip(variables, stops, steps, strict=True)):
+            if variable in self.shared_out:
+                worker, turn = self.variable(0, grid_sums.WORKERS - 1), self.variable(0)
+                trip = substituting({variable: worker * step + turn}).rewrite_region(body)
+                turns = {"variable": turn, "stop": stop - worker * step, "step": grid_sums.WORKERS * step}
+                body = Region(body=[Node(ops.LOOP, attrs=turns, line=self.line, regions=(trip,))])
+                variables = sizes.replaced(variables, axis, worker)
+                stops, steps = sizes.replaced(stops, axis, grid_sums.WORKERS), sizes.replaced(steps, axis, 1)
         grid_sums.clear_sums(sums.values())
         self.nest(ops.GRID, (), [body], variables=variables, stops=stops, steps=steps)
         grid_sums.finish_sums(sums.values())

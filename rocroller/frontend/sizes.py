@@ -150,8 +150,14 @@ def surely(margin: Index, dims: Shape = ()) -> bool:
     """Whether `margin` is never negative. A yes may rest on a guard."""
     if expr.lowest(margin) >= 0:
         return True
-    bound = least(margin, dims)
-    return bound is not None and current().facts.holds(expr.at_most(0, bound), "an index stays in range")
+    trace = current()
+    question = margin, dims, *trace.limits.items(), *[(v, v.lo) for v in trace.sources]  # each run of a body asks again
+    if question not in trace.answers:
+        bound = least(margin, dims)
+        trace.answers[question] = bound is not None and trace.facts.holds(
+            expr.at_most(0, bound), "an index is in range"
+        )
+    return trace.answers[question]
 
 
 # Shapes

@@ -108,7 +108,9 @@ def _least(keys: Keys, axis: int, count: int | None) -> Keys:
         size = keys[0].dims[axis] if count is None else count
         return [_taken(key, axis, size, expr.position(axis)) for key in _network(keys, axis, count or 0)]
     (key,), greatest = keys, limits_of(keys[0].dtype)[1]
-    result = creation.full([values.for_user(n) for n in sizes.replaced(key.dims, axis, count)], greatest, key.dtype)
+    result: Any = creation.full(
+        [values.for_user(n) for n in sizes.replaced(key.dims, axis, count)], greatest, key.dtype
+    )
     for place in range(count):
         best = key.min(axis, keepdims=True, initial=greatest)
         result = np.where(_places(result.dims, axis) == place, best, result)

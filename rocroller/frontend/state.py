@@ -90,14 +90,16 @@ class Trace(Builder, abc.ABC):
         self.root = self.scope = Scope(self, None, "kernel")
         self.region = self.root.region
         self.caller: FrameType | None = None  # the frame that calls the user's function
-        self._scalars: dict[Any, Node] = {}  # loaded in this scope since the last write
+        self._scalars: dict[Any, Node] = {}  # loaded since the last write
         self.launch: Grid | None = None  # of an explicit launch
-        self.constants: dict[Any, Tensor | None] = {}  # the arrays that the function has made with NumPy itself
+        self.constants: dict[Any, Tensor] = {}  # the arrays that the function has made with NumPy itself
         self.objections: list[Error] = []  # raised at the end, unless a more telling error comes first
         self.variable_count = self.temporary_count = 0
         self.revisions = 0  # counts the times that an index taken as fixed was assigned in a later loop
         self.limits: dict[Var, tuple[int, Index]] = {}  # each loop variable's place in time, and its greatest value
         self.sources: dict[Var, Node] = {}  # of the variables that BIND makes
+        self.answers: dict[Any, bool] = {}  # of `sizes.surely`
+        self.shared_out: set[Var] = set()  # the variables of grids whose tiles `grid_sums.WORKERS` take in turn
         self.tile_sizes: set[Var] = set()
         self.pinned: dict[Var, int] = {}  # the tile sizes and host integers that tracing had to know
         self.spans: dict[Index, Span] = {}  # by size
@@ -118,7 +120,7 @@ class Trace(Builder, abc.ABC):
 
     def load(self, buffer: Buffer, shape: Shape, offset: Index, when: Index = 1, gather: Sequence[Node] = ()) -> Node:
         """A scalar that is read twice is one value, so that two slices that it bounds have one size."""
-        key = buffer, offset, when
+        key = self.scope, buffer, offset, when
         if shape or gather:
             return super().load(buffer, shape, offset, when, gather)
         if key not in self._scalars:
@@ -156,7 +158,6 @@ class Trace(Builder, abc.ABC):
     def open_scope(self, kind: str, conditional: bool = False) -> Scope:
         scope = self.scope = Scope(self, self.scope, kind)
         scope.conditional |= conditional
-        self._scalars.clear()
         self.region = scope.region
         return scope
 
@@ -198,7 +199,6 @@ class Trace(Builder, abc.ABC):
             scope.grid.refuse_touching_sums()
         assert scope.outer is not None
         scope.open = False
-        self._scalars.clear()
         self.scope, self.region, self.line = scope.outer, scope.outer.region, scope.line
 
     def require_finished(self, scope: Scope) -> None:
@@ -214,7 +214,7 @@ class Trace(Builder, abc.ABC):
         """Refuse a body that runs in no order, if it has assigned to a tile from outside."""
         for cell in scope.changed:
             raise refusal(
-                f"This {scope.kind} assigns to the tile from {cell.line}, but its runs have no order and share no tiles.",
+                f"This {scope.kind} assigns to the tile from {cell.line}, but its runs share no tiles.",
                 "loop in order with `rr.tiles`, or sum into a tensor with `out[i] += t`",
                 scope.line,
             )

@@ -19,6 +19,7 @@ from rocroller.ir.expr import Expr, Index, Var
 from rocroller.ir.nodes import Buffer, Node, Shape
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
+ASSIGN_IN_PLACE = "make a tile before it with `rr.zeros` or `rr.full`, and assign in place: `x[...] = v`, `x += v`"
 _UNKNOWN_ARGUMENT = r"\S+ (?:got an unexpected keyword argument ('\w+')|takes .* positional argument)"
 _HANDLERS: dict[Any, Callable[..., Any]] = {}
 
@@ -118,7 +119,7 @@ class Tensor:
         raise refusal(
             f"This value was made at {made}, inside the {scope.kind} at {scope.line}, and does not outlive one run "
             "of that body.",
-            "make a tile before it with `rr.zeros` or `rr.full`, and assign that in place: `x[...] = value`, `x += value`",
+            ASSIGN_IN_PLACE,
         )
 
     @property
@@ -262,7 +263,7 @@ class Number(Tensor):
     __slots__ = ()
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """So that `isinstance(n, int)` answers as it would outside a kernel."""
         return {"b": bool, "i": int, "f": float}[self.dtype.kind] if self.weak else self.dtype.type
 

@@ -5,6 +5,7 @@ Where an index is data, each element of the result compares itself with all thos
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -31,16 +32,17 @@ def _bound(size: Index) -> int:
 def _folded(ufunc: np.ufunc, dtype: DType, kept: Shape, folded: Shape, pairs: _Pairs) -> Any:
     """Reduce values of shape `kept + folded` over the folded axes, starting from zero."""
     total = values.from_node(current().constant(0, dtype, kept))
-    room, steps = max(_MOST_PAIRS // expr.product(map(_bound, kept)), 1), []  # type: ignore[type-var]
+    room = max(_MOST_PAIRS // prod(map(_bound, kept)), 1)
+    steps: list[int | None] = []  # None for an axis that fits whole
     for size in reversed(folded):
-        steps.insert(0, None if _bound(size) <= room else 1 << room.bit_length() - 1)  # type: ignore[union-attr]
+        steps.insert(0, None if _bound(size) <= room else 1 << room.bit_length() - 1)
         room = max(room // _bound(size), 1)
 
     def fold(dims: Shape, indices: Sequence[Index]) -> None:
         axis, at = len(indices), expr.position(len(dims))
         if axis == len(folded):
             axes = tuple(range(len(kept), len(dims)))
-            ufunc(total, ufunc.reduce(pairs(dims, indices), axes, dtype, initial=0), out=(total,))  # type: ignore[call-overload]
+            ufunc(total, ufunc.reduce(pairs(dims, indices), axes, dtype, initial=0), out=(total,))
         elif (step := steps[axis]) is None:
             fold((*dims, folded[axis]), (*indices, at))
         else:
@@ -97,7 +99,7 @@ def _scattered(ufunc: np.ufunc, dtype: DType, x: Tensor, selection: Selection, v
     whole: dict[Index, Index] = {  # axes that are selected whole need no comparing
         at: to
         for at, to, size in zip(selection.coordinates, own, x.dims, strict=True)
-        if at in selected and selection.dims[selected.index(at)] == size  # type: ignore[arg-type]
+        if at in selected and selection.dims[selected.index(at)] == size
     }
 
     def pairs(dims: Shape, indices: Sequence[Index]) -> Any:
@@ -110,7 +112,7 @@ def _scattered(ufunc: np.ufunc, dtype: DType, x: Tensor, selection: Selection, v
 
 
 def _inverse(x: Tensor, selection: Selection) -> tuple[Index, list[Index]] | None:
-    """For each element of the tile, whether it is selected and as which. None unless each axis is a slice or a scalar."""
+    """For each element of the tile, whether it is selected and as which, if each index is a slice or a scalar."""
     if selection.has_data:
         return None
     own = expr.positions(len(selection.dims))

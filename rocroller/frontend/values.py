@@ -95,9 +95,10 @@ def _constant(array: Any) -> Tensor | None:
             return tensor
     if key not in trace.constants:
         buffer = trace.capture(lambda: array, "constant")
-        tensor = trace.constants[key] = buffer and from_buffer(buffer, trace)
-        if tensor is not None:
-            tensor.writeable = False
+        if buffer is None:
+            return None
+        trace.constants[key] = from_buffer(buffer, trace)
+        trace.constants[key].writeable = False
     return trace.constants[key]
 
 
@@ -112,7 +113,9 @@ def _formula_for(array: dtypes.Array) -> Any:
         return None
     steps = [int(array.take(min(size - 1, 1), axis).flat[0]) - int(first) for axis, size in enumerate(array.shape)]
     formula = expr.total(at * step for at, step in zip(expr.positions(array.ndim), steps, strict=True)) + int(first)
-    indices = dict(zip(map(repr, expr.positions(array.ndim)), np.indices(array.shape, sparse=True), strict=True))
+    indices: dict[str, Any] = dict(
+        zip(map(repr, expr.positions(array.ndim)), np.indices(array.shape, sparse=True), strict=True)
+    )
     return formula if (expr.evaluate(formula, indices) == array).all() else None
 
 

@@ -1,4 +1,4 @@
-"""Random programs whose source runs both as a kernel and as plain NumPy. Values stay small integers, so both are exact."""
+"""Random programs that run both as kernels and as plain NumPy. Values stay small integers, so both are exact."""
 
 import random
 import textwrap
@@ -14,9 +14,10 @@ MOST_ELEMENTS = 20_000
 EXPRESSIONS = """
 A + B; A - B; A * B; np.maximum(A, B); np.where(A > B, A, K); abs(A); (A > K) & (B < 2); A // K; A.astype("T"); A * s
 A.T; np.swapaxes(A, X, Y); A[S]; A[..., S]; A[S, S]; A[X]; A[:, None]; A[..., X]; np.flip(A, X); np.roll(A, K, X)
-A.reshape(-1); A.reshape(-1, 2); A.reshape(A.shape[0], -1); np.broadcast_to(A, B.shape); np.repeat(A, 2, X); np.tril(A, K)
+A.reshape(-1); A.reshape(-1, 2); A.reshape(A.shape[0], -1); np.broadcast_to(A, B.shape); np.repeat(A, 2, X)
+np.tril(A, K); A.any(X); A.argmax(X)
 np.concatenate([A, B], X); np.stack([A, B], X); np.pad(A, (1, 2)); np.pad(A, 1, "edge"); np.split(A, 2, X)[1]
-wide(A).sum(X); wide(A).sum(); wide(A).sum((X, Y), keepdims=True); A.max(X, keepdims=True); A.min(X); A.argmax(X); A.any(X)
+wide(A).sum(X); wide(A).sum(); wide(A).sum((X, Y), keepdims=True); A.max(X, keepdims=True); A.min(X)
 A - A.max(X, keepdims=True); wide(A).cumsum(X); np.sort(A, X); np.argsort(A, X, stable=True)
 wide(A) @ wide(B); wide(A) @ wide(B).T; wide(A).T @ wide(B); wide(A) @ wide(B).T + C
 np.take(A, B.astype("int32") % A.shape[X], X); np.take_along_axis(A, A.astype("int32") % A.shape[X], X)
@@ -146,8 +147,9 @@ def on_arrays(seed):
 
 ON_TILES = """
 A + B; A * B - C; np.where(A > B, A, K); A[:, ::-1]; np.roll(A, K, 1); A.cumsum(1); A - A.max(1, keepdims=True)
-A + B.sum(0); A + B.sum(); A + B.argmax(1)[:, None]; A.cumsum(0); np.sort(A); np.take_along_axis(A, B.astype("int32") % w.shape[1], 1); A @ w; A @ (B.T @ C); A @ B.T @ C
+A + B.sum(0); A + B.sum(); A + B.argmax(1)[:, None]; A.cumsum(0); np.sort(A); A @ w; A @ (B.T @ C); A @ B.T @ C
 A + B[:, :1]; A + B[0]; A + B[-1]; A[::-1]; A + i; A + w[i % w.shape[0]]; A + w[0, B.astype("int32") % w.shape[1]]
+np.take_along_axis(A, B.astype("int32") % w.shape[1], 1)
 np.concatenate([A[:, 1:], B[:, :1]], 1); np.tril(A, K); A + B[:, i % w.shape[0], None]
 """
 CONDITIONS = "A.sum() % 2 == 0; A[0, 0] > K; i % 2 == 0; s > K; (A > B).all()"
@@ -172,7 +174,8 @@ def on_tiles(seed):
             elif kind == 3:
                 yield f"{target}[:, {rng.choice(['0', '::2', 'i % w.shape[0]'])}] += 1"
             elif kind == 4:
-                yield f"{target}[...] = rr.cond({filled(CONDITIONS)}, lambda: {filled('A; small(A + B)')}, lambda: {filled('A')})"
+                arms = filled("lambda: A, lambda: B; lambda: small(A + B), lambda: C")
+                yield f"{target}[...] = rr.cond({filled(CONDITIONS)}, {arms})"
             else:
                 counter = f"n{depth}"
                 yield from {

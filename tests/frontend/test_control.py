@@ -1,5 +1,7 @@
 """Loops and branches carry what is assigned in place, inside grids and around them."""
 
+# ruff: noqa: B023
+
 import numpy as np
 import pytest
 
@@ -261,3 +263,18 @@ def test_programs_know_their_place(run):
     out = np.zeros((2, 3, 4), np.int32)
     run(places, out, grid=(4, 3, 2))
     assert out.ravel().tolist() == list(range(24))
+
+
+@pytest.mark.parametrize("count", [0, 5, 300])
+def test_a_sum_across_a_grid_whose_size_is_in_memory(run, count):
+    def prefix_sums(x, stored):
+        out = rr.ones(x.shape[1], x.dtype)
+        for m, n in rr.grid((stored[0], x.shape[1]), (2, 4)):
+            out[n] += x[m, n].sum(0)
+        for n in rr.grid(x.shape[1], 4):
+            for m in rr.grid(stored[0]):
+                out[n] += x[m, n].sum(0)
+        return out
+
+    x = sample((300, 6))
+    assert_matches(run(prefix_sums, x, np.array([count])), 1 + 2 * x[:count].sum(0))

@@ -308,7 +308,7 @@ def test_a_kernel_that_stores_nothing_is_reported():
 def test_a_kernel_without_a_source_file_still_has_lines():
     namespace = {}
     exec("def f(x):\n    y = x + 1\n    return y if y else x", namespace)
-    with pytest.raises(rr.TraceError, match="^<string>:3: "):
+    with pytest.raises(rr.TraceError, match=r"^<string>:3: "):
         evaluated(namespace["f"], sample(3))
 
 
