@@ -59,6 +59,10 @@ class Combiner:
         half = len(items) // 2
         return self.combine(self.fold(items[:half]), self.fold(items[half:])) if half else items[0]
 
+    def fold_by_parity(self, items: Sequence[Item]) -> Item:
+        """Even and odd items meet last, so that a target can add two neighbours with one instruction."""
+        return self.fold([self.fold(items[first::2]) for first in range(min(len(items), 2))])
+
     # Steps
 
     def digit(self, step: Step) -> Index:
@@ -109,7 +113,8 @@ class Combiner:
             for offset, mask, *values in zip(layout.offsets, masks, *tiles, strict=True)
         }
         for step in self.steps:
-            items = {offset: self.fold(group) for offset, group in self.gather(step, items).items()}
+            fold = self.fold_by_parity if is_zero and step.among == "slots" else self.fold
+            items = {offset: fold(group) for offset, group in self.gather(step, items).items()}
         kept = kept_axes(node)
         by_row = {tuple(offset[axis] for axis in kept): item for offset, item in items.items()}
         rows = [by_row[offset] for offset in layout.with_axes(kept).offsets]

@@ -136,6 +136,25 @@ class IndexLowering:
             node = self._memo[x, dtype] = self._condition(x) if dtype == bool_ else self._integer(x, dtype)
         return node
 
+    def conditions(self, x: Index, frame: Frame) -> list[Node]:
+        """A condition at each slot. An inequality becomes one value, compared with a constant for each."""
+        b, positions = self.b, expr.positions(len(frame.first))
+        if type(x) is Call and x.function == "negative" and len(frame.offsets) > 1:
+            slopes = [expr.slope(x.args[0], at) for at in positions]
+            if None not in slopes and any(slope != 0 for slope in slopes):
+                steps = [sum(map(_times, offset, slopes)) for offset in frame.offsets]
+                base = expr.substitute(x.args[0], dict(zip(positions, frame.first, strict=True)))
+                if all(type(n) is int for n in (*slopes, *steps)) and not self.is_host(base):
+                    dtype = self.type_for(base, min(steps), max(steps))
+
+                    def is_below(limit: int) -> Node:
+                        if not base.lo < limit <= base.hi:
+                            return b.flag(base.hi < limit)
+                        return b.pure(ops.LESS, (self.value(base, dtype), b.constant(limit, dtype)), bool_)
+
+                    return list(map({step: is_below(-step) for step in set(steps)}.__getitem__, steps))
+        return [self.value(each, bool_) for each in frame.each(x)]
+
     def _condition(self, x: Expr) -> Node:
         b = self.b
         function, args = (x.function, x.args) if type(x) is Call and x.function in _CONDITIONS else ("", (x,))

@@ -47,7 +47,7 @@ class MemoryLowering:
     def masks(self, condition: Index, frame: Frame) -> Tile:
         """A condition at each slot."""
         b = self.b
-        parts = [[self.index.value(x, bool_) for x in frame.each(part)] for part in expr.conjuncts(condition)]
+        parts = [self.index.conditions(part, frame) for part in expr.conjuncts(condition)]
         masks = [b.flag(True)] * len(frame.offsets)
         for part in sorted(parts, key=lambda part: (b.depth(part[0]), len(set(part)))):
             masks = [b.pure(ops.AND, pair, bool_) for pair in zip(masks, part, strict=True)]

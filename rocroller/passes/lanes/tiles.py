@@ -79,6 +79,8 @@ class TileLowering:
     def numbers(self, node: Node, frame: Frame) -> Tile:
         if not isinstance(value := node.attrs["value"], expr.Expr):
             return [self.b.constant(bool(value) if node.dtype == bool_ else value, node.dtype)] * len(frame.offsets)
+        if node.dtype == bool_ and not self.index.is_host(value):
+            return self.index.conditions(value, frame)
         each = frame.each(value)
         lowered = {x: self.index.number(x, node.dtype) for x in dict.fromkeys(each)}
         return [lowered[x] for x in each]
