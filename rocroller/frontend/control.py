@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NoReturn
 
@@ -192,14 +192,22 @@ def print(*items: Any, sep: str = " ") -> None:
     """Print text and device values, once for each tile or program that gets here."""
     trace = _enter_statement()
     pieces, nodes = [""], []
-    for place, item in enumerate(items):
-        pieces[-1] += sep if place else ""
-        if isinstance(item, (Tensor, Span)):
-            x = values.operand(item.index if isinstance(item, Span) else item)
-            nodes.append(values.read(x, x.dtype))
-            pieces.append("")
-        else:
-            pieces[-1] += str(item)
+
+    def show(items: Sequence[Any], between: str) -> None:
+        for place, item in enumerate(items):
+            pieces[-1] += between if place else ""
+            if isinstance(item, (Tensor, Span)):
+                x = values.operand(item.index if isinstance(item, Span) else item)
+                nodes.append(values.read(x, x.dtype))
+                pieces.append("")
+            elif type(item) in (tuple, list):
+                pieces[-1] += "[" if type(item) is list else "("
+                show(item, ", ")
+                pieces[-1] += "]" if type(item) is list else ",)" if len(item) == 1 else ")"
+            else:
+                pieces[-1] += str(item)
+
+    show(items, sep)
     trace.print(tuple(pieces), nodes)
 
 

@@ -74,6 +74,7 @@ def store(x: Tensor, selection: Selection, value: Tensor) -> None:
 def atomic(kind: str, x: Tensor, selection: Selection, *operands: Tensor) -> Tensor:
     buffer, offset, dynamic = _address(x, selection)
     args = (*[_written(x, value, selection, buffer) for value in operands], *dynamic)
+    kind = "or" if kind == "add" and x.dtype == dtypes.bool_ else kind
     attributes = {"buffer": buffer, "offset": offset, "when": selection.when, "kind": kind}
     return values.from_node(current().emit(ops.ATOMIC, args, buffer.dtype, selection.dims, **attributes), x.dtype)
 

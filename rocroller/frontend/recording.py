@@ -34,6 +34,7 @@ class Recorder(Trace):
         super().__init__(facts, config)
         self.buffers: dict[str, Buffer] = {}
         self._capture = capture
+        self._has_narrow_atomics = False
         self._checks: dict[Check, int] = {}
         self._prints: dict[Print, int] = {}
         self._bounds: dict[Index, Index | None] = {}  # of the sizes outside grids that the host does not know
@@ -42,6 +43,7 @@ class Recorder(Trace):
         for size in node.shape if self.variable_count and not self.scope.tiled else ():
             if not self.facts.is_host(size):
                 self._bounds[size] = sizes.greatest(size)
+        self._has_narrow_atomics |= node.op is ops.ATOMIC and node.dtype.itemsize < 4
         return super().add(node)
 
     def program(self, name: str) -> Program:
@@ -52,6 +54,10 @@ class Recorder(Trace):
             from rocroller.frontend.padding import pad_to_bounds
 
             body = pad_to_bounds(body, self._bounds)
+        if self._has_narrow_atomics:
+            from rocroller.frontend.narrow_atomics import widen_atomics
+
+            body = widen_atomics(body, lambda dtype, shape: self.allocate(self.temporary_name(), dtype, shape))
         if self.pinned:
             body = substituting(dict(self.pinned)).rewrite_region(body)
             for buffer in (buffer for buffer in self.buffers.values() if buffer.role is not Role.ARGUMENT):

@@ -249,10 +249,10 @@ def test_print_shows_tiles_as_numpy_does(way, capsys):
 
             @rr.when(m.start > 0)
             def _():
-                rr.print("from", m.start, x[m] * scale, x[m, None] > 3)
+                rr.print("from", (m.start, x.shape), x[m] * scale, x[m, None] > 3)
 
     way(show, np.arange(5, dtype=np.float16), 0.5)
-    assert capsys.readouterr().out == "from 3 [1.5 2. ] [[False]\n [ True]]\n"
+    assert capsys.readouterr().out == "from (3, (5,)) [1.5 2. ] [[False]\n [ True]]\n"
 
 
 def test_programs_know_their_place(run):

@@ -180,6 +180,9 @@ def test_indices_that_are_affine_make_no_gather():
     [
         (rr.atomic_add, np.add, np.float32),
         (rr.atomic_add, np.add, np.int64),
+        (rr.atomic_add, np.add, np.float16),
+        (rr.atomic_add, np.add, np.bool_),
+        (rr.atomic_min, np.minimum, np.int8),
         (rr.atomic_max, np.maximum, np.int32),
         (rr.atomic_min, np.minimum, np.float32),
         (rr.atomic_and, np.bitwise_and, np.int32),
@@ -262,3 +265,18 @@ def test_slices_of_a_run_time_length_make_tiles(run):
     x, out = sample(10), np.zeros(10, np.float32)
     run(blocks, x, out, 4, grid=3)
     assert_matches(out, np.concatenate([part.cumsum() for part in np.split(x, [4, 8])]))
+
+
+def test_atomics_give_old_values_outside_a_grid(run):
+    x = sample(6)
+    assert_matches(run(lambda x, i: rr.atomic_add(x, i, 1.0), x.copy(), np.array([3, 0, 5])), x[[3, 0, 5]])
+
+
+def test_narrow_atomics_wrap_and_keep_to_their_own_elements(run):
+    def count(x, index):
+        np.add.at(x, index, 100)
+
+    memory, expected, index = np.arange(9, dtype=np.uint8), np.arange(9, dtype=np.uint8), np.array([1, 1, 1, 0, 3])
+    run(count, memory[7:0:-2], index)
+    count(expected[7:0:-2], index)
+    assert_matches(memory, expected)
