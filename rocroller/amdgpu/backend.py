@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
 from rocroller.amdgpu.allocation import Allocation, Budget, allocate
@@ -66,8 +65,7 @@ def _schedule_and_allocate(
     attempts = []
     for gaps in _GAPS:
         allowed = budget._replace(sgprs=budget.sgprs - 2 * gaps, wanted=budget.wanted - gaps)
-        blocks = schedule(routine.blocks, intervals, allowed, config)
-        attempts.append(allocate(replace(routine, blocks=blocks), budget))
+        attempts.append(allocate(schedule(routine, intervals, allowed, config), budget))
         if (not attempts[-1].slots and attempts[-1].vectors <= budget.wanted) or peak >= budget.wanted - gaps:
             break
     return min(attempts, key=lambda attempt: (attempt.slots, attempt.vectors > budget.wanted))

@@ -13,6 +13,7 @@ from rocroller.amdgpu.scheduling.room import Room
 _NEVER = 1 << 60
 _HORIZON = 256  # cycles: a step that is due later than this must leave...
 _RESERVE = 16  # ...these vector registers to more urgent ones
+_VECTOR_PIPES = (VALU, EXCLUSIVE)
 _CHOICES = 64  # the earliest ready steps, among which the simpler schedulers choose
 
 
@@ -48,7 +49,8 @@ def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
     while len(order) < count:
         while coming and coming[0][0] <= now:
             step = heappop(coming)[1]
-            heappush(ready[timings[step][0]], (deadlines[step], step))
+            pipe = timings[step][0]
+            heappush(ready[pipe], (-_NEVER if pipe in _VECTOR_PIPES and room.frees(step) else deadlines[step], step))
         best, later, gap_ends = None, coming[0][0] if coming else _NEVER, _NEVER
         urgent = deadlines[room.first] + _HORIZON
         for pipe, queue in enumerate(ready):
@@ -76,7 +78,9 @@ def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
             now = later
             continue
         order.append(step)
-        room.take(step)
+        for other in room.take(step):
+            if not waits_for[other] and timings[other][0] in _VECTOR_PIPES and room.frees(other):
+                heappush(coming, (ready_at[other], other))
         start = max(free_at[pipe], now)
         for successor, cycles in successors[step]:
             if cycles and start + cycles > ready_at[successor]:

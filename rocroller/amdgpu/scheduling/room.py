@@ -32,7 +32,8 @@ class _Tenant:
     __slots__ = ("end", "size", "start", "users")
 
     def __init__(self, size: int, start: int, end: int) -> None:
-        self.size, self.start, self.end, self.users = size, start, end, 0
+        self.size, self.start, self.end = size, start, end
+        self.users: list[int] = []  # the steps not yet taken
 
 
 class Room:
@@ -61,7 +62,7 @@ class Room:
                     is_tenant = start >= 0 or (end < count and start > -at)
                     known[word] = _Tenant(len(group) * _UNITS[word.file], start, end) if is_tenant else None
                 if (tenant := known[word]) and tenant not in tenants:
-                    tenant.users += 1
+                    tenant.users.append(len(self._tenants) - 1)
                     tenants.append(tenant)
 
     def _after(self, step: int) -> int:
@@ -70,7 +71,7 @@ class Room:
         for tenant in self._tenants[step]:
             if tenant.start > first:
                 spare -= tenant.size * (ones >> _FIELD * (count - tenant.start + first))
-            if tenant.users == 1 and first < tenant.end < count:
+            if len(tenant.users) == 1 and first < tenant.end < count:
                 spare += tenant.size * (ones >> _FIELD * (count - tenant.end + first))
         return spare
 
@@ -85,14 +86,27 @@ class Room:
         signs = ones * _SIGNS
         return after - reserve * ones & signs == signs
 
-    def take(self, step: int) -> None:
-        done, bounds = self.done, self._bounds
+    def frees(self, step: int) -> bool:
+        """Whether the step would give back more vector registers than it takes."""
+        gain = 0
+        for tenant in self._tenants[step]:
+            gain += (tenant.size & _VECTORS) * (
+                (len(tenant.users) == 1 and tenant.end < self._count) - (tenant.start > 0)
+            )
+        return gain > 0
+
+    def take(self, step: int) -> list[int]:
+        """Gives the steps that have become the last to use some registers."""
+        done, bounds, last_users = self.done, self._bounds, []
         done[step] = True
         self._spare = self._after(step)
         for tenant in self._tenants[step]:
             tenant.start = 0
-            tenant.users -= 1
+            tenant.users.remove(step)
+            if len(tenant.users) == 1:
+                last_users += tenant.users
         if step == self.first:
             while done[self.first]:
                 self.first += 1
             self._spare >>= _FIELD * (bounds[self.first] - bounds[step])
+        return last_users

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rocroller.amdgpu.selection.emitter import in_vgpr
 from rocroller.amdgpu.selection.selector import Selector
-from rocroller.amdgpu.virtual import Value
+from rocroller.amdgpu.virtual import Value, Word
 from rocroller.ir import ops
 from rocroller.ir.nodes import Node
 
@@ -46,20 +46,28 @@ def _folded(s: Selector, of_two: str | None, of_three: str, operands: Sequence[N
     return result
 
 
+def _partner(word: Value, others: Iterable[Value]) -> Value:
+    """The word that follows this one in its group, or that could."""
+    if type(word) is Word and word.group:
+        return word.group[(word.index + 1) % len(word.group)]
+    return next(iter(others), None)
+
+
 def _any_nan(s: Selector, values: Sequence[Value]) -> Value:
     """A sum of squares is NaN only if a term is, and a packed instruction adds two. Other values are compared."""
     squares: Value = 0
     single: list[Value] = []
-    rest = list(values[::-1])
-    while rest:
-        pair = tuple(rest[:-3:-1])
-        if len(values) > 4 and s.packs and len(pair) == 2 and s.can_hold(pair):
-            pair, modifiers = s.held("v", pair), {} if squares else {"op_sel_hi": 3}
+    waiting = dict.fromkeys(values)
+    while waiting:
+        del waiting[low := next(iter(waiting))]
+        high = _partner(low, waiting)
+        if len(values) > 4 and s.packs and high in waiting and s.can_hold((low, high)):
+            del waiting[high]
+            pair, modifiers = s.held("v", (low, high)), {} if squares else {"op_sel_hi": 3}
             s.emit("v_pk_fma_f32", (total := s.new("v", 2), pair, pair, squares), modifiers)
             squares = total
-            del rest[-2:]
         else:
-            single.append(rest.pop())
+            single.append(low)
     single += squares or ()
     mask, *others = (s.valu("v_cmp_u_f32", single[n], single[n - 1]) for n in range(len(single) - 1, -1, -2))
     for other in others:

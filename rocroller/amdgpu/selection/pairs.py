@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _PACKED = {ops.ADD: "v_pk_add_f32", ops.SUBTRACT: "v_pk_add_f32", ops.MULTIPLY: "v_pk_mul_f32", ops.FMA: "v_pk_fma_f32"}
 
 # These have no packed form, but their results can feed one.
-_PAIRED = {*_PACKED, ops.CAST, ops.NATIVE_EXP2, ops.NATIVE_LOG2, ops.NATIVE_RECIPROCAL, ops.NATIVE_RSQRT}
+_PAIRED = {*_PACKED, ops.CAST, ops.WHERE, ops.NATIVE_EXP2, ops.NATIVE_LOG2, ops.NATIVE_RECIPROCAL, ops.NATIVE_RSQRT}
 
 
 def _unsigned(node: Node) -> Node:
@@ -46,6 +46,8 @@ def find_pairs(region: Region) -> dict[Node, Node]:
             elif arg.op is ops.UNPACK and arg.dtype.itemsize == 2:
                 key += arg.args[0], arg.dtype
                 upper = upper << 1 | arg.attrs["item"]
+            elif arg.op in ops.COMPARISONS and arg.args[1].op is ops.CONSTANT:
+                key.append(arg.args[0])  # the second's comparison can be made as early as the first's
             else:
                 key.append(firsts.get(arg, arg))
                 upper = upper << 1 | (arg in firsts)
@@ -65,8 +67,9 @@ def _repeated(s: Selector, value: Value, file: str) -> tuple[Value, int]:
 
 def select_pair(s: Selector, first: Node, second: Node) -> None:
     if first.op not in _PACKED:
-        s.value(first)
-        s.value(second)
+        halves = s.value(first), s.value(second)
+        if s.can_hold(halves):
+            s.held("v", halves)
         return
     operands: list[Value] = []
     negated, op_sel, op_sel_hi = 0b10 * (first.op is ops.SUBTRACT), 0, 7
