@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def interpret(case, grid, args):
-    """The seconds that the better of two runs takes, and the arguments afterwards. It needs torch."""
+    """The CPU seconds that the better of two runs takes, and the arguments afterwards. It needs torch."""
     done = subprocess.run(
         [sys.executable, "-m", __name__],
         input=pickle.dumps((case, grid, args)),
@@ -30,9 +30,9 @@ def main():
     values = [torch.from_numpy(arg) if arg.ndim else arg.item() for arg in args]
     times = []
     for _ in range(2):
-        start = time.perf_counter()
+        start = time.process_time()
         CASES[name].function[(grid,)](*values, **CASES[name].constants)
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     pickle.dump((min(times), args), sys.stdout.buffer)
 
 

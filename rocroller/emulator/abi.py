@@ -110,7 +110,7 @@ def pack_arguments(kernel: Kernel, dispatch: Dispatch, args: Sequence[Any], memo
 
 
 def user_sgprs(kernel: Kernel, dispatch: Dispatch, kernarg: bytes, memory: Memory, preload: bool) -> list[int]:
-    kernarg_address = memory.add_constant("the kernarg segment", kernarg)
+    kernarg_address = memory.add_bytes("the kernarg segment", kernarg)
     scratch = SCRATCH_ADDRESS - _SCRATCH_WAVE_OFFSET
     values = {
         "private_segment_buffer": scratch | SWIZZLE << 32 | 0xFFFFFFFF << 64 | 0x00E04000 << 96,
@@ -122,7 +122,7 @@ def user_sgprs(kernel: Kernel, dispatch: Dispatch, kernarg: bytes, memory: Memor
         lanes = [count * size & 0xFFFFFFFF for count, size in zip(dispatch.grid, dispatch.workgroup, strict=True)]
         dimensions, lds = _hidden_values(dispatch)["hidden_grid_dims"], kernel.lds_bytes + dispatch.dynamic_lds
         fields = (dimensions, *dispatch.workgroup, *lanes, kernel.scratch_bytes, lds, kernarg_address)
-        values["dispatch_ptr"] = memory.add_constant("the dispatch packet", struct.pack("<2x4H2x5I8xQ16x", *fields))
+        values["dispatch_ptr"] = memory.add_bytes("the dispatch packet", struct.pack("<2x4H2x5I8xQ16x", *fields))
     words = [values.get(name, 0) >> 32 * i & 0xFFFFFFFF for name in kernel.user_sgprs for i in range(USER_SGPRS[name])]
     if preload:
         words += struct.unpack_from(f"<{kernel.preloaded}I", kernarg, 4 * kernel.preload_offset)

@@ -113,7 +113,7 @@ class Launch:
         self.first_step = program.at(program.entry + (PRELOAD_ENTRY if preload and kernel.preloaded else 0))
         rules = (program.processor != "gfx90a", program.strict, program.retries_atomics, program.observes)
         history = History(waves, waves * self.groups_per_batch, *rules, clock.cite)
-        image = memory.add_constant("the code object", program.code_object.image)
+        image = memory.add_bytes("the code object", program.code_object.image, program.code_object.variables_at)
         self.device = Device(memory, history, clock, kernel.lds_bytes + int(lds), kernel.scratch_bytes, image)
 
     def _start(self, number: int, group_ids: Array) -> Scheduler:

@@ -139,10 +139,12 @@ class Memory:
         self.regions.append(region)
         self.starts.append(region.start & -4)
 
-    def add_constant(self, name: str, content: bytes) -> int:
-        """Map read-only bytes at the start of a page, and give their address."""
-        start = self._next_start(len(content), 0)
-        self._add(ArrayRegion(name, start, [np.frombuffer(content, np.uint8)]))
+    def add_bytes(self, name: str, content: bytes, writable_from: int | None = None) -> int:
+        """Map a copy of some bytes at the start of a page, and give their address."""
+        start, array = self._next_start(len(content), 0), np.frombuffer(bytearray(content), np.uint8)
+        fixed = array[:writable_from]
+        fixed.flags.writeable = False
+        self._add(ArrayRegion(name, start, [part for part in (fixed, array[len(fixed) :]) if part.size]))
         return start
 
     def add_arguments(self, arguments: dict[int, Array | Blank]) -> dict[int, int]:

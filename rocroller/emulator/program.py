@@ -8,9 +8,10 @@ from itertools import pairwise
 from rocroller.amdgpu.code_object import read_code_object
 from rocroller.amdgpu.decode import decode
 from rocroller.amdgpu.hazards import missing_wait_states
-from rocroller.amdgpu.machine import Code, Instruction, Label
+from rocroller.amdgpu.machine import Code, Instruction, Kernel, Label
 from rocroller.amdgpu.printer import instruction_text
 from rocroller.amdgpu.registers import Register
+from rocroller.amdgpu.targets import TARGETS
 from rocroller.emulator.abi import first_mode
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.findings import Finding, Unsupported
@@ -18,7 +19,10 @@ from rocroller.emulator.instructions import bind
 from rocroller.emulator.instructions.operands import Context, nothing
 from rocroller.emulator.instructions.transfers import observes
 from rocroller.emulator.waves import USUAL_MODE
+from rocroller.ir.errors import CodeObjectError
 
+_DYNAMIC_STACK = 1024  # bytes for each lane of a kernel that recurses, as HIP gives by default
+_MOST_SCRATCH, _MOST_KERNARG = 1 << 17, 1 << 20  # what a lane can be given, and what a scalar load's offset reaches
 _STEERING = frozenset({"s_barrier", "s_setpc_b64", "s_swappc_b64"})
 
 
@@ -56,12 +60,26 @@ def _raising(error: type[Exception], cause: str) -> Execute:
     return execute
 
 
+def _check_sizes(kernel: Kernel, processor: str) -> None:
+    for what, size, limit in (
+        ("LDS", kernel.lds_bytes, TARGETS[processor].shared_bytes),
+        ("scratch for each lane", kernel.scratch_bytes, _MOST_SCRATCH),
+        ("arguments", kernel.kernarg_size, _MOST_KERNARG),
+    ):
+        if size > limit:
+            raise CodeObjectError(f"{kernel.name} asks for {size} bytes of {what}, and {processor} allows {limit}.")
+
+
 class Program:
     def __init__(self, code_object: bytes, name: str) -> None:
         self.code_object = read_code_object(code_object)
         self.processor = self.code_object.processor
         self.kernel = self.code_object.kernel(name)
         self.entry = self.code_object.entry(name)
+        records = self.code_object.metadata["amdhsa.kernels"]
+        if any(record[".name"] == name and record.get(".uses_dynamic_stack") for record in records):
+            self.kernel.scratch_bytes = max(self.kernel.scratch_bytes, _DYNAMIC_STACK)
+        _check_sizes(self.kernel, self.processor)
         instructions = [item for item in self.kernel.code if isinstance(item, Instruction)]
         names = {instruction.row.name for instruction in instructions}
         calls = "s_swappc_b64" in names  # a function may do anything

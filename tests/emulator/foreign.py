@@ -163,6 +163,11 @@ def call(rng):
     return 2, 64, [x, out], lambda: assert_array_equal(out, expected)
 
 
+def indirect(rng):
+    out = np.zeros(128, i32)
+    return 2, 64, [out], lambda: assert_array_equal(out, 36)
+
+
 def relay(rng, groups=4):
     sums = rng.integers(0, 99, (groups, 256), i32)
     expected = sums[::-1].cumsum(0)[::-1]
@@ -186,9 +191,10 @@ def coordinates(rng):
 
 
 _PLAIN = [saxpby, transpose, product, wide_products, total, histogram, wave_scan, collatz, insertion_sort, halves]
+_PLAIN += [tally, softplus, call, indirect, relay, last_arriver, peaks, coordinates]
 _INTEGERS = {"char": np.int8, "ushort": np.uint16, "int": i32, "ulong": np.uint64, "long": np.int64}
 CLANG_CASES = {
-    **{case.__name__: case for case in [*_PLAIN, tally, softplus, call, relay, last_arriver, peaks, coordinates]},
+    **{case.__name__: case for case in _PLAIN},
     **{f"integers_{name}": partial(integers, dtype) for name, dtype in _INTEGERS.items()},
     "divide_float": partial(divide, f32),
     "divide_double": partial(divide, np.float64),

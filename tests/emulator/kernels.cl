@@ -163,6 +163,19 @@ kernel void call(global int *x, global int *out) {
     out[ID] = weigh(LANE % 3 == 0 ? (int *)(x + ID) : LANE % 3 == 1 ? (int *)(shared + LANE) : &own, ID);
 }
 
+// A variable in the code object, and a call through a pointer, which hides from the compiler how deep the stack gets.
+#pragma OPENCL EXTENSION __cl_clang_function_pointers : enable
+global int tickets = 5;
+static int table_of_squares(int n) {
+    volatile int squares[40];
+    for (int i = 0; i <= n; i++) squares[i] = i * i;
+    return squares[n];
+}
+kernel void indirect(global int *out) {
+    int (*volatile function)(int) = table_of_squares;
+    out[ATOMIC(fetch_add, RELAXED, &tickets, 1) - 5] = function(6);
+}
+
 // Each workgroup waits for the next one's running sum, so the last must run first.
 kernel void relay(global int *sums, global int *flags, int count) {
     int before = 0;

@@ -125,9 +125,9 @@ class Subject:
 
 
 def clang_subjects(target, names=None):
-    """`call` is left out: moving its code would break the addresses that it computes."""
+    """Kernels that call functions are left out: moving their code would break the addresses that they compute."""
     for name in names or foreign.CLANG_CASES:
-        if name != "call":
+        if name not in ("call", "indirect"):
             yield Subject(name, foreign.clang_launch(name, target))
 
 

@@ -71,13 +71,11 @@ class _Recording(Program):
 def _rewrites(batch, instruction, routes):
     fields = by_field(instruction)
     data = [batch.waves.bits[number] for number in numbers([fields["data"], fields.get("data1")])]
-    return not any(
-        any_within(present != bits if doubt is None else present | 1, route.mask)
-        for _, route in routes
-        for (present, doubt), bits in zip(
-            batch.lds.memory.load(route.at, route.size, route.mask), data[route.first :], strict=False
-        )
-    )
+    for _, (_, at, mask, size, first) in routes:
+        for (present, doubt), bits in zip(batch.lds.memory.load(at, size, mask), data[first:], strict=False):
+            if doubt is not None or any_within(present != bits, mask):
+                return False
+    return True
 
 
 def _everywhere(mask, shape):

@@ -110,6 +110,12 @@ def test_a_workgroup_must_fit_a_compute_unit():
         run("", workgroup=1024, next_free_vgpr=129)
 
 
+@pytest.mark.parametrize("setting", ["group_segment_fixed_size", "private_segment_fixed_size", "kernarg_size"])
+def test_a_descriptor_may_not_ask_for_more_than_the_hardware_has(setting):
+    with pytest.raises(CodeObjectError, match=f"k asks for {1 << 30} bytes"):
+        run("", **{setting: 1 << 30})
+
+
 def test_an_empty_grid_runs_nothing():
     assert not run(f"v_mov_b32 v2, 1; {STORE}", out=np.zeros(64, np.int32), grid=(3, 0)).any()
 

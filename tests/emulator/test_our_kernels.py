@@ -48,3 +48,15 @@ def test_a_missing_wait_names_the_line_that_uses_the_value(target):
     mutant = next(each for each in subject.mutants if "vmcnt" in each.original.modifiers)
     with pytest.raises(rr.KernelFault, match=r"catalogue\.py:\d+: .* s_waitcnt vmcnt.*\n +return a \* x \+ b \* y$"):
         subject.launch._replace(code_object=subject.code_object(mutant)).run()
+
+
+def test_our_kernels_also_run_under_firmware_that_does_not_preload(target):
+    @rr.kernel
+    def double(x, out):
+        out[...] = 2 * x
+
+    x, out = np.arange(300, dtype=np.float32), np.zeros(300, np.float32)
+    compiled = double.compile(x, out, target=target)
+    (launch,) = compiled.launches(x, out)
+    rr.emulator.run(compiled.code_object, launch.kernel, launch.grid, launch.workgroup, launch.args, preload=False)
+    np.testing.assert_array_equal(out, 2 * x)
