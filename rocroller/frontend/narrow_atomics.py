@@ -1,6 +1,6 @@
 """Atomics on elements of 8 and 16 bits, which the chips lack.
 
-A statement or grid that makes one works on a 32-bit shadow of the tensor, which is copied in before it and out after."""
+A statement or grid that makes one works on a 32-bit shadow of the tensor, copied in before it and out after."""
 
 from __future__ import annotations
 
