@@ -119,6 +119,7 @@ def divide(dtype, rng):
     """The third result is the rounding error of a product, which only a fused multiply-add keeps."""
     x, y = (any_floats(rng, dtype, 1024) for _ in range(2))
     x[:256], y[:256] = rng.integers(1, 2 ** (np.finfo(dtype).nmant // 2 + 4), (2, 256))
+    x[256], y[256] = 1, 2 - np.finfo(dtype).eps  # the one reciprocal that Newton's method gets stuck short of
     out, quotients, roots = np.stack([x * y] * 3, -1), x / y, np.sqrt(x)
     errors = [int(a) * int(b) - int(a * b) for a, b in zip(x[:256], y[:256], strict=True)]
 

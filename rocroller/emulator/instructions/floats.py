@@ -17,7 +17,7 @@ from rocroller.emulator.instructions.rounding import bits_of, extremum, flushed,
 Function = Callable[..., Array]
 
 _larger, _smaller = partial(extremum, True, True), partial(extremum, False, True)
-_UNRELIABLE_F64_BITS = (1 << 24) - 1
+_UNRELIABLE_F64_BITS = (1 << 24) - 2  # not the last: without it, refining can never round 1 / (2 - 2**-52) up
 
 
 def _thrice(function: Function) -> Function:
