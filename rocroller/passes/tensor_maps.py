@@ -18,7 +18,7 @@ _MOST_AXES, _LONGEST_BOX, _LONGEST_STRIDE = 5, 256, 2**40
 class _Axis(NamedTuple):
     stride: Index
     start: Index
-    extent: Index = _UNBOUNDED
+    extent: Index
 
 
 def box_of(
@@ -33,13 +33,13 @@ def box_of(
     rest, axes = expr.substitute(offset, dict.fromkeys(expr.positions(2), 0)), []
     for axis, stride in zip(arrangement.order, (1, strides[1]), strict=True):
         if isinstance(size := load.shape[axis], int):
-            axes.append(_Axis(stride, _by_stride(rest, indices).get(stride, 0)))
+            axes.append(_whole_tiles(stride, _by_stride(rest, indices).get(stride, 0), size, indices))
         else:
             extent, start = expr.partition(_room(size, loop, indices), lambda atoms: all(map(facts.is_host, atoms)))
             axes.append(_Axis(stride, -start, extent))
         rest -= stride * axes[-1].start
     base, moving = expr.partition(rest, lambda atoms: all(map(facts.is_host, atoms)))
-    axes += [_Axis(stride, start) for stride, start in _by_stride(moving, indices).items()]
+    axes += [_whole_tiles(stride, start, 1, indices) for stride, start in _by_stride(moving, indices).items()]
     steps = tuple(axis.stride * itemsize for axis in axes[1:])
     conditions = [
         *(expr.zero(x % VECTOR_BYTES) for x in (address_of(buffer) + base * itemsize, *steps)),
@@ -56,6 +56,13 @@ def box_of(
         return None
     box = arrangement.span, rows, *[1] * (len(axes) - 2)
     return TensorMap(buffer, base * itemsize, tuple(x.extent for x in axes), steps, box), tuple(x.start for x in axes)
+
+
+def _whole_tiles(stride: Index, start: Index, size: int, indices: Indices) -> _Axis:
+    """An axis along which no tile is cut short, so any extent will do that holds them all."""
+    stop, step = indices.ranges.get(start, (size, size) if start == 0 else (_UNBOUNDED, 0))  # type: ignore[arg-type]
+    is_known = step == size and indices.facts.is_host(stop)
+    return _Axis(stride, start, expr.cdiv(stop, size) * size if is_known else _UNBOUNDED)
 
 
 def _by_stride(x: Index, indices: Indices) -> dict[Index, Index]:

@@ -121,8 +121,9 @@ class Partition:
     # Statements
 
     def write(self, node: Node) -> None:
-        kernel, index = self.kernel_for(node, node.args, node.attrs["buffer"])
-        if self.wanted.get(node) or node in self.exported:
+        is_wanted = bool(self.wanted.get(node)) or node in self.exported  # by later kernels, so it cannot join them
+        kernel, index = self.kernel_for(node, node.args, None if is_wanted else node.attrs["buffer"])
+        if is_wanted:
             self.store_in_temporary(kernel, node, index)
         term = self.want(kernel, node, index)
         self.expand(kernel, term)
