@@ -5,6 +5,7 @@ Counts of its graphs' nodes describe its own representation. What is tested here
 import logging
 import re
 from collections import Counter
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -387,3 +388,9 @@ def test_bindings_are_gone_from_the_lane_program(device):
     assert out.tolist() == links[links[links]].tolist()
     compiled = chase.compile(links, out)
     assert census(compiled, "trace")["bind"] == 2 and not census(compiled, None)["bind"]
+
+
+def test_the_guide_names_passes_that_exist(linear):
+    guide = (Path(__file__).parents[1] / "docs" / "coming-from-rocroller.md").read_text(encoding="utf-8")
+    names = re.findall(r"`([a-z_]+)`", guide.partition("## The compiler")[2])
+    assert names and set(names) <= set(linear.passes)

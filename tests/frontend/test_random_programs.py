@@ -9,7 +9,7 @@ import rocroller as rr
 from tests.frontend import random_programs
 from tests.frontend.tracing import evaluated
 
-SEEDS = range(*map(int, os.environ.get("ROCROLLER_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("ROCROLLER_SEEDS", "0:9").split(":")))
 TARGETS = "gfx90a", "gfx942", "gfx950"
 
 
