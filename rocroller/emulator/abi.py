@@ -95,7 +95,7 @@ def pack_arguments(kernel: Kernel, dispatch: Dispatch, args: Sequence[Any], memo
     arrays = {
         position: value if isinstance(value, Blank) else _as_array(kernel, position, value)
         for position, value in enumerate(args)
-        if isinstance(value, Blank) or hasattr(value, "__dlpack__")
+        if isinstance(value, Blank) or (hasattr(value, "__dlpack__") and not isinstance(value, np.generic))
     }
     pointers = memory.add_arguments(arrays)
     hidden = _hidden_values(dispatch) | {"dynamic_shared_pointer": kernel.lds_bytes}
