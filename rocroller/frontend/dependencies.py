@@ -42,6 +42,7 @@ class _Place(NamedTuple):
     label: str  # the same in the user's words
     can_replace: bool  # whether a copy would reach the traced function
     depth: int = 0
+    within: tuple[int, ...] = ()  # the ids of the containers on the way
 
 
 class _Check(NamedTuple):
@@ -115,8 +116,7 @@ class Dependencies:
     def _root(self, value: Any) -> Any:
         if isinstance(value, (Tensor, *PLAIN)):
             return value
-        place = _Place(self._constant(value), "", can_replace=True)
-        return self._follow(value, place) if isinstance(value, _CONTAINERS) else self._object(value, place)
+        return self._object(value, _Place("", "", can_replace=True))
 
     # Generated code
 
@@ -174,7 +174,10 @@ class Dependencies:
         return array
 
     def _container(self, items: Any, place: _Place) -> Any:
-        listed = list(items)
+        if id(items) in place.within:
+            self._check(place.source, items)
+            return self._object(items, place._replace(can_replace=False))
+        listed, place = list(items), place._replace(within=(*place.within, id(items)))
         self._check(place.source, type(items), "type({value}) is {expected}")
         keys: Iterable[Any] = listed if isinstance(items, dict) else range(len(items))
         is_long = len(listed) > _MOST_ITEMS and all(isinstance(item, PLAIN) for item in listed)
@@ -199,7 +202,7 @@ class Dependencies:
             except Exception:  # the function will meet this itself, if it gets there
                 continue
             if type(part) not in (MethodType, BuiltinMethodType) or part.__self__ is not holder:
-                new = self._follow(part, _Place(source, label, place.can_replace, place.depth + 1), rest)
+                new = self._follow(part, place._replace(source=source, label=label, depth=place.depth + 1), rest)
                 changes |= {} if new is part else {step: new}
         return _changed(holder, changes) if changes else holder
 
@@ -207,11 +210,15 @@ class Dependencies:
         """Anything that is used whole, and whose identity is settled."""
         key = id(value), place.can_replace
         if key not in self._seen:
-            self._seen[key] = value
+            self._seen[key] = MISSING
             self._seen[key] = self._inside(value, place._replace(source=self._constant(value)))
+        elif self._seen[key] is MISSING:  # a cycle, which leads back to the original rather than to its copy
+            return self._object(value, place._replace(can_replace=False)) if place.can_replace else value
         return self._seen[key]
 
     def _inside(self, value: Any, place: _Place) -> Any:
+        if isinstance(value, _CONTAINERS):
+            return self._container(value, place._replace(within=()))
         if isinstance(value, FunctionType):
             return self._function(value, place)
         if isinstance(value, MethodType):

@@ -79,7 +79,8 @@ def usable(x: Any) -> Tensor:
 
 
 def is_array(x: Any) -> bool:
-    return hasattr(type(x), "__dlpack__") or hasattr(type(x), "__cuda_array_interface__")
+    has_protocol = hasattr(type(x), "__dlpack__") or hasattr(type(x), "__cuda_array_interface__")
+    return has_protocol and not isinstance(x, np.generic)
 
 
 def _constant(array: Any) -> Tensor | None:

@@ -54,6 +54,15 @@ def f(x): return (lambda: helper(x))()
 def helper(x, s=VALUE): return x * s
 def f(x): return helper(x)
 --- def helper(x, s=NEW): return x * s
+== recursion
+S = VALUE
+def helper(x, depth): return helper(x, depth - 1) if depth else x * (S + 0)
+def f(x): return helper(x, 2)
+--- S = NEW
+== cycle
+table = {"s": VALUE}; table["a"] = table["b"] = table["c"] = table["d"] = table
+def f(x): return x * (table.get("a")["b"]["s"] + 0)
+--- table["s"] = NEW
 == other kernel
 S = VALUE
 helper = rr.kernel(lambda x: x * S)
