@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from rocroller.ir import expr, ops
@@ -13,6 +14,8 @@ from rocroller.ir.nodes import Node, Program, Region, parameters_like
 from rocroller.passes.accesses import Indices, contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
+
+_FEWEST_ELEMENTS = 256  # of an access that is worth a second copy of the code
 
 
 def separate_edges(program: Program, context: Context) -> Program:
@@ -40,7 +43,7 @@ class _Separator(Rewriter):
         self.sizes: list[Expr] = []
 
     def obstacle(self, node: Node) -> Expr | None:
-        if node.op is not ops.LOAD and node.op is not ops.STORE:
+        if node.op not in (ops.LOAD, ops.STORE) or prod(node.sizes) < _FEWEST_ELEMENTS:
             return None
         axis = contiguous_axis(node.attrs["offset"], node.shape)
         if axis is None or self.indices.facts.is_host(size := node.shape[axis]) or self.indices.widest(node, axis) > 1:

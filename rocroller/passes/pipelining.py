@@ -190,8 +190,10 @@ class _Pipeliner(Rewriter):
         def fetch(start: Index, trip: Index) -> None:
             for copy, (_, array, first) in boxes.items():
                 index = tuple(expr.substitute(at, {variable: start}) for at in first)
-                attrs = {"buffer": array.buffer, "array": array, "index": index, "when": expr.less(start, stop)}
-                self.emit(ops.FETCH, (rings[copy],), trip=trip, **attrs)
+                when = expr.less(start, stop)
+                self.emit(
+                    ops.FETCH, (rings[copy],), trip=trip, buffer=array.buffer, array=array, index=index, when=when
+                )
 
         def trip(*params: Node) -> Sequence[Node]:
             yields = self.consume(loop, rings, deferred)

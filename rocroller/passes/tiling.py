@@ -17,7 +17,8 @@ from rocroller.passes.context import Context
 
 WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
 LONGEST_RESIDENT_ROW = 16384  # elements in one workgroup; a longer row is read again by each loop over it
-_ELEMENTS_PER_LANE = 8  # in a kernel that streams: enough loads in flight, and little code
+_SHORT_AXES = (4, 8, 16, 24, 32, 64, 256)
+_BYTES_PER_LANE = 32  # in a kernel that streams: enough loads in flight, and little code
 _DEPTH_BYTES = 128  # of a product's operands per trip: a whole cache line of each row
 _SCALAR_DEPTH = 16  # where no matrix instruction fits, and each product is an instruction
 _SCALAR_AREA = 64 * 64
@@ -69,26 +70,31 @@ def product_tile(
     return ProductTile(sizes, bool(choice % 2))
 
 
-def streaming_budget(context: Context) -> int:
+def streaming_budget(itemsize: int, context: Context) -> int:
     """The elements in a tile that is loaded, worked on and stored."""
-    return shrunk(WAVES * context.target.wave * _ELEMENTS_PER_LANE, context)
+    return shrunk(WAVES * context.target.wave * _BYTES_PER_LANE // min(itemsize, 4), context)
 
 
-def streaming_tile(extents: Sequence[Index], contiguous: int, budget: int, context: Context) -> list[int]:
-    """Share a budget of elements among axes, fastest first. The first `contiguous` are each some access's fastest."""
+def streaming_tile(
+    extents: Sequence[Index], contiguous: int, budget: int, context: Context, shares: bool = False
+) -> list[int]:
+    """Share a budget of elements among axes, fastest first. The first `contiguous` are each some access's fastest.
+
+    A short axis leaves its share to the next, or with `shares` to others that the caller has."""
     sizes = []
     if contiguous > 1:  # a transposition: both sides need whole cache lines
         budget = max(budget, shrunk(4096, context))
+        shares = True
     for place, extent in enumerate(extents):
-        size = min(budget, 64) if place < contiguous > 1 else budget
+        size = min(budget, 64) if place < contiguous - 1 else budget
         if isinstance(extent, int):
             size = min(size, next_power_of_two(extent))
-        elif place < len(extents) - 1:
-            size = next(
-                (limit for limit in (4, 16, 64, 256) if limit < size and _at_most(extent, limit, context)), size
-            )
+        elif shares or place < len(extents) - 1:
+            size = next((limit for limit in _SHORT_AXES if limit < size and _at_most(extent, limit, context)), size)
         sizes.append(size)
-        budget //= size
+        budget = max(budget // next_power_of_two(size), 1)
+    if contiguous > 1 and sizes[0] == 64:
+        sizes[0] *= budget
     return sizes
 
 
@@ -155,6 +161,7 @@ def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) ->
         return float(expr.product(max(bound, 1) for bound in bounds if bound != inf))  # type: ignore[arg-type, misc]
 
     accesses = [node for node in nodes if node.op in (ops.LOAD, ops.STORE, ops.ATOMIC)]
+    widest = max((node.attrs["buffer"].dtype.itemsize for node in accesses), default=4)
     fastest = [
         open_in(size)
         for node in accesses
@@ -166,7 +173,7 @@ def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) ->
         variables = list(dict.fromkeys(v for size in reversed(node.shape) if (v := open_in(size)) is not None))
         if variables:
             variables.sort(key=lambda variable: variable not in fastest)
-            budget = max(streaming_budget(context) // next_power_of_two(int(known_elements(node))), 1)
+            budget = max(streaming_budget(widest, context) // next_power_of_two(int(known_elements(node))), 1)
             contiguous = sum(variable in fastest for variable in variables)
             sizes = streaming_tile([extents.get(v, _LONG) for v in variables], contiguous, budget, context)
             chosen.update(zip(variables, sizes, strict=True))

@@ -219,6 +219,8 @@ CASES = {
     "layer norm odd workgroup": Case(layer_norm, (_rows, _rows[::-1], sample(1000)), options={"workgroup": 100}),
     "whole sum": Case(lambda x: x.sum(), (sample((300, 211)),)),
     "column sums": Case(lambda x: x.sum(0), (sample((700, 140), np.int32),)),
+    "narrow column sums": Case(lambda x: x.sum(0), (sample((3001, 17), _half),)),
+    "narrow transposes": Case(lambda x, y: (x.T + 0, y.T + 0), (sample((600, 17)), sample((5, 900), _half))),
     "middle axes": Case(lambda x: x.max((1, 2)), (sample((3, 5, 6, 7), np.float64),)),
     "argmax": Case(lambda x: (x.argmax(1), x.argmin(0)), (sample((20, 300), np.int8),)),
     "ordered reduction": Case(last_positive, (_rows,), lambda x: np.array([row[row > 0][-1] for row in x])),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
 
@@ -19,6 +19,8 @@ from rocroller.passes.fusion.partition import Fused
 _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
 _COLUMNS = 128  # side by side, where a reduction runs across rows
+_SHORT_ROW = 64
+_COMBINED_COLUMNS = 16
 _WORKGROUPS_PER_UNIT = 8  # that a split reduction aims for
 
 
@@ -74,9 +76,10 @@ class Tiling:
     sizes: dict[int, int]  # by axis
     parallel: list[int]  # the grid's axes, slowest first
     looped: list[int] = field(default_factory=list)  # inner axes that do not fit one tile
+    whole: list[int] = field(default_factory=list)  # parallel axes that fit one tile
     split: tuple[int, Index] | None = None  # a looped axis that workgroups share, and the length of each one's part
     may_cluster: bool = False  # several workgroups may hold a tile between them
-    combining: Tiling | None = None  # of the kernel that adds up a split product's parts
+    combining: Tiling | None = None  # of the kernel that combines the parts, if it differs
 
 
 def choose_tiling(kernel: Fused, context: Context) -> Tiling:
@@ -87,15 +90,16 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
     def fastest_first(axes: list[int]) -> list[int]:
         return [axis for axis in fastest if axis in axes] + [axis for axis in reversed(axes) if axis not in fastest]
 
-    def streaming(axes: list[int], budget: int, transposes: bool = False) -> dict[int, int]:
+    def streaming(axes: list[int], budget: int, transposes: bool = False, shares: bool = False) -> dict[int, int]:
         contiguous = len(set(axes) & set(fastest)) if transposes else 1
-        sizes = tiling.streaming_tile([kernel.extents[axis] for axis in axes], contiguous, budget, context)
+        sizes = tiling.streaming_tile([kernel.extents[axis] for axis in axes], contiguous, budget, context, shares)
         return dict(zip(axes, sizes, strict=True))
 
     rows = fastest_first(kernel.stored if kernel.rows is None else kernel.rows)
-    budget, result = tiling.streaming_budget(context), Tiling({}, rows[::-1])
+    widest = max(term.attrs["buffer"].dtype.itemsize for term in kernel.terms if "buffer" in term.attrs)
+    budget, result = tiling.streaming_budget(4 if kernel.inner else widest, context), Tiling({}, rows[::-1])
+    across = bool(kernel.inner and fastest) and fastest[0] in rows  # each row's elements are far apart
     if kernel.inner:
-        across = bool(fastest) and fastest[0] in rows  # each row's elements are far apart
         limit = tiling.shrunk(_LONGEST_RESIDENT_COLUMN if across else tiling.LONGEST_RESIDENT_ROW, context)
         if not across and _would_read_twice(kernel) and not context.shrink and not context.config.workgroup:
             limit *= 2 * context.target.largest_cluster  # at twice the usual registers
@@ -107,23 +111,38 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
         else:
             budget = tiling.shrunk(_COLUMNS, context) if across else 1
             result.looped, result.may_cluster = kernel.inner, False
-    result.sizes |= streaming(rows, budget, transposes=not kernel.inner)
+    result.sizes |= streaming(rows, budget, transposes=not kernel.inner, shares=across)
     if given := context.config.tile_shape:
         tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
         result.sizes |= {axis: size for axis, size in tiled if axis in rows and len(given) <= len(kernel.stored)}
+    for axis in rows if len(result.sizes) > 1 else ():
+        extent, size = kernel.extents[axis], result.sizes[axis]
+        if (
+            axis in fastest
+            and size <= _SHORT_ROW
+            and context.facts.is_host(extent)
+            and context.facts.holds(expr.at_most(extent, size), f"{extent} is at most {size}")
+        ):
+            result.whole.append(axis)
     if result.looped:
-        budget = max(tiling.shrunk(_LOOP_TILE, context) // prod(result.sizes.values()), 1)
+        budget = max(tiling.shrunk(_LOOP_TILE, context) // tiling.next_power_of_two(prod(result.sizes.values())), 1)
         in_order = any(term.op is ops.REDUCE and term.node.attrs["identity"] is None for term in kernel.terms)
         result.sizes |= dict.fromkeys(kernel.inner, 1)
         result.sizes |= streaming(kernel.inner[-1:] if in_order else fastest_first(kernel.inner), budget)
         result.split = _split(kernel, result, in_order, context)
+        if result.split and not _writes_rows(kernel):  # narrow tiles, so that many workgroups combine the parts
+            narrow = {axis: min(result.sizes[axis], _COMBINED_COLUMNS) for axis in rows}
+            result.combining = replace(result, sizes=result.sizes | narrow, whole=[])
     return result
+
+
+def _writes_rows(kernel: Fused) -> bool:
+    return any(set(kernel.axes_in(term.index)) & set(kernel.inner) for term in kernel.statements)
 
 
 def _would_read_twice(kernel: Fused) -> bool:
     """Whether loops over long rows would have to load them more than once."""
-    writes_rows = any(set(kernel.axes_in(term.index)) & set(kernel.inner) for term in kernel.statements)
-    return writes_rows and any(term.op is ops.REDUCE for term in kernel.terms)
+    return _writes_rows(kernel) and any(term.op is ops.REDUCE for term in kernel.terms)
 
 
 def _contiguous_axes(kernel: Fused) -> list[int]:
@@ -158,7 +177,7 @@ def _split(kernel: Fused, chosen: Tiling, in_order: bool, context: Context) -> t
     steps = {axis: expr.cdiv(kernel.extents[axis], size) for axis, size in chosen.sizes.items()}
     row_tiles = expr.product(steps[axis] for axis in chosen.parallel)
     axis = kernel.inner[0] if in_order else max(kernel.inner, key=lambda axis: int(facts.example(steps[axis])))
-    if not facts.prefers(expr.less(row_tiles, 2 * units), "there are few rows to reduce"):
+    if not facts.prefers(expr.less(row_tiles, _WORKGROUPS_PER_UNIT // 2 * units), "there are few rows to reduce"):
         return None
     if not facts.holds(expr.less(4, steps[axis]), "the rows to reduce are long"):
         return None

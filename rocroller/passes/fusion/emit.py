@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from math import prod
 from typing import Any, Protocol
 
 from rocroller.ir import expr, ops
@@ -14,9 +15,11 @@ from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Buffer, Node, Region, Shape, parameter, parameters_like
 from rocroller.passes.fusion.axes import Tiling
 from rocroller.passes.fusion.partition import Fused, Term
+from rocroller.passes.tiling import next_power_of_two
 
 Values = Sequence[Node]
-_PARTS_TILE = 2048  # elements of partial results that are combined at a time
+_MOST_PARTS = 2048
+_PARTS_TILE = 8192  # elements of partial results that are combined at a time
 
 
 class Surroundings(Protocol):
@@ -76,14 +79,15 @@ class Emitter:
         self.spans, self.values, self.part = {}, ChainMap(), None
         for axis, (start, stop, size) in zip(self.tiling.parallel, bounds, strict=True):
             self.spans[axis] = start, tile_size(start, stop, size)
-        for axis in set(self.kernel.inner) - set(self.tiling.looped):
+        for axis in {*self.kernel.inner, *self.tiling.whole} - set(self.tiling.looped):
             self.spans[axis] = 0, expr.minimum(sizes[axis], extents[axis])
         if split:
             self.part = self.surroundings.variable()
             bounds.append((self.part, self.part_count, 1))
         line, region = self.b.line, self.b.record((), lambda: body() or ())  # type: ignore[func-returns-value]
         variables, stops, steps = zip(*bounds, strict=True) if bounds else ((), (), ())
-        self.b.line, hints = line, {"may_cluster": True} if self.tiling.may_cluster else {}
+        self.b.line = line
+        hints: dict[str, Any] = {"may_cluster": True} if self.tiling.may_cluster else {}
         self.b.nest(ops.GRID, (), [region], variables=variables, stops=stops, steps=steps, **hints)
 
     @property
@@ -223,16 +227,39 @@ class Emitter:
     def fold_rows(self, term: Term) -> Values:
         inner, looped = self.kernel.inner, self.tiling.looped
 
-        def reduce_tile() -> Values:
-            return self.reduce_inner(term, [self.spread(operand, self.axes) for operand in term.operands])
+        def operands() -> Values:
+            return [self.spread(operand, self.axes) for operand in term.operands]
 
         def trip(*so_far: Node) -> Values:
             earlier = expr.total(self.spans[axis][0] for axis in inner)
             if self.part is not None and self.tiling.split:
                 earlier -= self.part * self.tiling.split[1]
-            return self.combine(term, so_far, reduce_tile(), expr.less(0, earlier))
+            return self.combine(term, so_far, self.reduce_inner(term, operands()), expr.less(0, earlier))
 
-        return self.loop(looped, term.operands, self.identity(term), trip) if looped else reduce_tile()
+        if not looped:
+            return self.reduce_inner(term, operands())
+        if term.node.attrs["identity"] is None:
+            return self.loop(looped, term.operands, self.identity(term), trip)
+
+        # Where the order is free, trips combine element by element, and threads meet only once.
+        rows = self.shape(self.tiling.parallel)
+        whole = tuple(
+            self.tiling.sizes[axis] if axis in inner else size for axis, size in zip(self.axes, rows, strict=True)
+        )
+
+        def padded(x: Node, neutral: Node) -> Node:
+            at = expr.positions(len(whole))
+            is_real = expr.all_of(
+                expr.less(p, size) for p, size, own in zip(at, x.shape, whole, strict=True) if size != own
+            )
+            return self.b.apply(
+                ops.WHERE, self.b.number(is_real, bool_, whole), self.b.view(x, whole, at, is_real), neutral
+            )
+
+        def accumulate(*so_far: Node) -> Values:
+            return self.combine(term, so_far, list(map(padded, operands(), self.identity(term, whole))), 1)
+
+        return self.reduce_inner(term, self.loop(looped, term.operands, self.identity(term, whole), accumulate))
 
     def reduce_inner(self, term: Term, values: Values) -> Values:
         if not self.kernel.inner:
@@ -243,9 +270,9 @@ class Emitter:
         rows = [axis for axis in self.axes if axis not in self.kernel.inner]
         return [self.all_axes(x, rows) for x in self.b.reduce(values, axes, region, term.node.attrs["identity"])]
 
-    def identity(self, term: Term) -> Values:
+    def identity(self, term: Term, shape: Shape | None = None) -> Values:
         numbers = term.node.attrs["identity"] or [0] * len(term.operands)
-        shape = self.shape(self.tiling.parallel)
+        shape = shape or self.shape(self.tiling.parallel)
         return [self.b.constant(number, x.dtype, shape) for number, x in zip(numbers, term.node.args, strict=True)]
 
     def combine(self, term: Term, earlier: Values, later: Values, any_earlier: Index) -> Values:
@@ -295,7 +322,10 @@ class Emitter:
 
     def combine_parts(self, term: Term, count: Index) -> Values:
         rows = self.shape(self.tiling.parallel)
-        step = max(_PARTS_TILE // int(expr.product(map(expr.highest, rows))), 1)  # type: ignore[arg-type]
+        step = min(
+            max(_PARTS_TILE // next_power_of_two(prod(map(self.tiling.sizes.__getitem__, self.tiling.parallel))), 1),
+            _MOST_PARTS,
+        )
         variable, place = self.surroundings.variable(), self.axes.index(self.kernel.inner[0])
         shape = (*rows[:place], tile_size(variable, count, step), *rows[place + 1 :])
 

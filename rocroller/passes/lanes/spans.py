@@ -77,7 +77,7 @@ class SpanAccess:
         self.b.emit(ops.BARRIER, orders_global=False)
         return [self.read(place, 1)[0] for place in self.index.frame(self.layout).each(self.flat + self.shift)]
 
-    def store(self, tile: Tile) -> None:
+    def store(self, tile: Tile) -> Tile:
         frame, shape = self.index.frame(self.layout), self.node.shape
         # Padding at the end of a row would land on the next row. Any other lands past the end.
         along = contiguous_axis(self.flat, shape) or 0
@@ -87,3 +87,4 @@ class SpanAccess:
         self.b.emit(ops.BARRIER, orders_global=False)
         for piece in self.pieces():
             self.move(piece, [self.read(piece.place, piece.width)])
+        return []

@@ -118,7 +118,7 @@ class TileLowering:
 
     # Memory
 
-    def _load(self, node: Node) -> Tile | None:
+    def _load(self, node: Node) -> Tile:
         layout = self.layout_of(node)
         operands = self.operands(node, layout)
         if "address" in node.attrs and node.op is not ops.ATOMIC:
