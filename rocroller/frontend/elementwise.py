@@ -33,7 +33,8 @@ def _apply(op: ops.Op, operands: Sequence[Tensor], types: Sequence[DType], resul
     return values.from_node(current().apply(op, *nodes), result, weak)
 
 
-def _fits(x: Tensor, dtype: DType) -> bool:
+def fits(x: Tensor, dtype: DType) -> bool:
+    """Whether an index is sure to be within an integer type's range."""
     least, most = limits_of(dtype)
     formula = values.formula_of(x)
     return formula is not None and sizes.surely(formula - least, x.dims) and sizes.surely(most - formula, x.dims)
@@ -44,9 +45,7 @@ def _compare(op: ops.Op, operands: Sequence[Tensor]) -> Tensor:
     common = common_type(operands)
     types = [common, common]
     if all(x.dtype in dtypes.INTEGERS for x in operands):
-        if common not in dtypes.INTEGERS or any(
-            x.weak and x.dtype != common and not _fits(x, common) for x in operands
-        ):
+        if common not in dtypes.INTEGERS or any(x.weak and x.dtype != common and not fits(x, common) for x in operands):
             types = [dtypes.uint64 if x.dtype == dtypes.uint64 else dtypes.int64 for x in operands]
     elif common in dtypes.NARROW_FLOATS:
         operands = [values.from_node(values.read(x, common)) if x.weak else x for x in operands]

@@ -154,7 +154,13 @@ _SEEN_THROUGH: dict[ops.Op, _Rule] = {
     **{ops.TABLE[ufunc.__name__]: rule for ufunc, rule in _CONDITIONS.items()},
     ops.ADD: operator.add,
     ops.SUBTRACT: operator.sub,
+    ops.MULTIPLY: operator.mul,
     ops.CAST: lambda x: x,
+}
+_ON_CONDITIONS: dict[ops.Op, _Rule] = {
+    ops.AND: _CONDITIONS[np.logical_and],
+    ops.OR: _CONDITIONS[np.logical_or],
+    ops.INVERT: _CONDITIONS[np.logical_not],
 }
 _WIDE = (dtypes.bool_, dtypes.int32, dtypes.int64)
 
@@ -166,7 +172,8 @@ def _is_formula(node: Node, budget: int = 8) -> bool:
         return True
     if node.op is ops.CAST and node.dtype.itemsize < node.args[0].dtype.itemsize:
         return False
-    return (node.op is ops.VIEW or node.op in _SEEN_THROUGH) and all(_is_formula(x, budget - 1) for x in node.args)
+    is_known = node.op in _SEEN_THROUGH or (node.op in _ON_CONDITIONS and node.dtype == dtypes.bool_)
+    return (is_known or node.op is ops.VIEW) and all(_is_formula(x, budget - 1) for x in node.args)
 
 
 def _as_formula(node: Node) -> Any:
@@ -184,11 +191,11 @@ def _as_formula(node: Node) -> Any:
     operands = [_as_formula(arg) for arg in node.args]
     if node.op is ops.VIEW:
         return values.moved(operands[0], node.attrs["index"])
-    return _SEEN_THROUGH[node.op](*operands)
+    return (_SEEN_THROUGH | _ON_CONDITIONS)[node.op](*operands)
 
 
 def as_formula(x: Tensor) -> Index | None:
-    """An integer or bool tensor as an expression over positions, if it only adds or compares scalars to one."""
+    """An integer or bool tensor as an expression over positions, if it is simple arithmetic on those and scalars."""
     if not x.dims:
         formula = values.index_of(x)
         return _truth(formula) if x.dtype == dtypes.bool_ else formula

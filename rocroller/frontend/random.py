@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rocroller.frontend import values
-from rocroller.frontend.elementwise import astype, multiply_high
+from rocroller.frontend import formulas, values
+from rocroller.frontend.elementwise import astype, fits, multiply_high
 from rocroller.frontend.spans import Span
 from rocroller.frontend.state import enter
 from rocroller.frontend.tensor import Tensor
@@ -29,6 +29,8 @@ def _words(number: Any, what: str) -> tuple[Any, Any]:
     x: Any = values.operand(number.index if isinstance(number, Span) else number)
     if x.dtype in dtypes.FLOATS:
         raise TypeError(describe(f"The {what} of a random number must be an integer, not {x.dtype}."))
+    if formulas.is_index(x) and x.dims and fits(x, dtypes.uint32):
+        return astype(x, dtypes.uint32), values.usable(np.uint32(0))
     high = x >> 32 if x.weak else astype(x, dtypes.uint64) >> 32
     return astype(x, dtypes.uint32), astype(high, dtypes.uint32)
 

@@ -112,7 +112,9 @@ def _attempt(line, namespace):
         return None
     is_fine = all(np.size(x) <= MOST_ELEMENTS and np.size(x) and np.ndim(x) <= 4 for x in after.values())
     scalars = [name for name, x in namespace.items() if name[0] == "v" and not np.ndim(x)]
-    is_fine &= not any(name in line for name in scalars) or "," not in line  # NumPy lets a scalar have an axis 0
+    is_fine &= not any(name in line for name in scalars) or "(" not in line.replace(
+        "small(", ""
+    )  # NumPy lets a scalar have an axis 0
     return after if is_fine else None
 
 

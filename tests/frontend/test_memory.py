@@ -5,7 +5,7 @@ import pytest
 
 import rocroller as rr
 from rocroller.ir import ops
-from tests.frontend.tracing import assert_as_numpy, assert_matches, sample, traced
+from tests.frontend.tracing import assert_as_numpy, assert_matches, eagerly, emulated, sample, traced
 
 
 def test_padding_reaches_no_reduction(run):
@@ -165,12 +165,16 @@ def test_load_and_store_skip_what_is_outside(run):
     assert memory.tolist() == [-1, -1, 0, 0, -1, 3, 4, 0, 0]
 
 
-def test_indices_that_are_affine_make_no_gather():
+def test_indices_that_are_affine_make_no_gather(run):
     def window(x, starts, out, block):
         i = starts[rr.program_id(0)] + rr.arange(block)
-        rr.store(out, (rr.program_id(0), rr.arange(block)), rr.load(x, i, where=i < starts[-1]))
+        rr.store(out, (rr.program_id(0), rr.arange(block)), rr.load(x, 2 * i, where=(i < starts[-1]) & ~(i == 1)))
 
-    program = traced(window, sample(9), np.array([0, 4]), sample((2, 4)), 4, grid=2).program
+    out = np.ones((2, 4), np.float32)
+    arguments = np.arange(9, dtype=np.float32) + 1, np.array([0, 2, 4]), out, 4
+    run(window, *arguments, grid=2)
+    assert out.tolist() == [[1, 0, 5, 7], [5, 7, 0, 0]]
+    program = traced(window, *arguments, grid=2).program
     accesses = [node for node in program.body.walk() if node.op in (ops.LOAD, ops.STORE)]
     assert all(len(node.args) == node.value_count for node in accesses)
 
@@ -280,3 +284,51 @@ def test_narrow_atomics_wrap_and_keep_to_their_own_elements(run):
     run(count, memory[7:0:-2], index)
     count(expected[7:0:-2], index)
     assert_matches(memory, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_offsets_past_two_gibibytes(run, dtype):
+    size = np.dtype(dtype).itemsize
+    untouched = np.zeros(2**31 // size + 4, dtype)  # its pages are never made
+    x = np.lib.stride_tricks.as_strided(untouched, (3, 4), (2**30, size))
+    x[...] = np.arange(12).reshape(3, 4)
+    assert run(lambda x: x.sum(1), x).tolist() == [6, 22, 38]
+
+
+def test_a_copy_into_an_output_with_other_strides(run):
+    x = np.arange(6).reshape(2, 3).T
+    out = np.empty_like(x)
+    run(lambda x, out: np.copyto(out, x), x, out)
+    assert out.tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+@pytest.mark.parametrize("way", [eagerly, emulated])
+def test_a_broadcast_cannot_be_an_output(way):
+    with pytest.raises(ValueError, match="read-only"):
+        way(lambda out: out.fill(1), np.broadcast_to(np.zeros(2), (3, 2)))
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_launch_may_be_long_on_any_axis(axis):
+    def increment(x):
+        x[rr.program_id(axis)] += 1
+
+    x = np.zeros(65537, np.int32)
+    emulated(increment, x, grid=[len(x) if each == axis else 1 for each in range(3)], workgroup=64)
+    assert (x == 1).all()
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3, 4])
+def test_a_loop_may_be_shorter_than_its_pipeline(stages):
+    @rr.kernel(stages=stages)
+    def first_rows(x, n, out):
+        total = rr.zeros(4, x.dtype)
+        for i in rr.range(n):
+            total += x[i]
+        out[n] = total.sum()
+
+    out = np.ones(6, np.int32)
+    with rr.device("emulator:gfx942"):
+        for n in range(6):
+            first_rows[1](np.arange(1, 21, dtype=np.int32).reshape(5, 4), n, out)
+    assert out.tolist() == [0, 10, 36, 78, 136, 210]

@@ -148,3 +148,11 @@ def test_arithmetic_on_numbers_alone_is_pythons(interpret):
 
     for a, b in itertools.product([-7, 2.5, True, np.float32(3), np.int32(-4)], [2, 0.5]):
         assert_as_numpy(interpret, numbers, a, b)
+
+
+def test_equal_numbers_of_other_types_never_share_code():
+    add, divide = rr.kernel(lambda x, s: x + s[0]), rr.kernel(lambda x, s: x / float(s))
+    with rr.device("emulator:gfx942"):
+        for s, x in itertools.product([1, 1.0, True, 1], [np.int8([127, -1]), np.array([True, False])]):
+            assert_matches(add(x, (s,)), x + s)
+        assert [divide(np.float32([1]), zero)[0] for zero in (0.0, -0.0, 0.0)] == [np.inf, -np.inf, np.inf]
