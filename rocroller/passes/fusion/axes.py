@@ -115,7 +115,7 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
     if given := context.config.tile_shape:
         tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
         result.sizes |= {axis: size for axis, size in tiled if axis in rows and len(given) <= len(kernel.stored)}
-    for axis in rows if len(result.sizes) > 1 else ():
+    for axis in rows if len(rows) + len(kernel.inner) > 1 else ():
         extent, size = kernel.extents[axis], result.sizes[axis]
         if (
             axis in fastest

@@ -175,7 +175,8 @@ class LayoutChoice:
     ) -> Layout:
         """Lanes side by side in memory, each with the widest vector that the accesses allow."""
         votes: Counter[int | None] = Counter()
-        for access in accesses:
+        direct = [access for access in accesses if not self.is_staged(access, sizes)]
+        for access in direct or accesses:
             votes[fastest_axis(access)] += 2 + (access.op is ops.STORE)
         del votes[None]
         order = sorted(range(len(sizes)), key=lambda axis: (sizes[axis] > 1, votes[axis], axis), reverse=True)
@@ -184,7 +185,7 @@ class LayoutChoice:
             self.indices.widest(x, fastest, min(share, VECTOR_BYTES)) for x in accesses if fastest_axis(x) == fastest
         ]
         runs = {fastest: max(widths, default=1)}
-        if len(order) > 1 and sizes[order[1]] > 1 and any(self.is_staged(access, sizes) for access in accesses):
+        if len(order) > 1 and sizes[order[1]] > 1 and accesses and not direct:
             return by_rows(sizes, self.threads, fastest, order[1])
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
             runs[summed[0]] = min(summed[1], share // runs[fastest])
