@@ -19,3 +19,8 @@ class Context:
     shrink: int = 0  # how many earlier attempts did not fit the chip; each makes the compiler's own tiles smaller
     can_shrink: bool = False  # set by a pass that would choose something smaller next time
     notes: list[str] = field(default_factory=list)  # sentences for `explain()`
+
+    def may_spend(self) -> bool:
+        """Whether a pass may trade registers or shared memory for speed. Tiles shrink first; then this says no."""
+        self.can_shrink |= not self.shrink
+        return self.can_shrink

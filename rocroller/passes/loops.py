@@ -23,7 +23,7 @@ def has_loop_through_shared(program: Program) -> bool:
 
 def hoist_invariants(program: Program, context: Context) -> Program:
     """Convert a tile's layout once, where a loop does not change the tile. Lanes' arithmetic is hoisted later."""
-    return _Hoister().run(program) if has_loop_through_shared(program) else program
+    return _Hoister().run(program) if has_loop_through_shared(program) and context.may_spend() else program
 
 
 class _Hoister(Rewriter):

@@ -30,6 +30,8 @@ def pipeline_loops(program: Program, context: Context) -> Program:
     """Fill rings in shared memory ahead of their use: by the copy engine if it can, else through registers."""
     if context.config.stages == 1 or not has_loop_through_shared(program):
         return program
+    if context.config.stages is None and not context.may_spend():
+        return program
 
     def pipeline(grid: Node, indices: Indices) -> Node:
         return _Pipeliner(grid, indices, context).keep(grid)

@@ -8,7 +8,7 @@ from rocroller.ir.dtypes import bool_
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Node, Program
 from rocroller.passes.context import Context
-from rocroller.passes.simplify import count_uses
+from rocroller.passes.simplify import count_uses, drop_dead_nodes
 
 
 def unbatch_products(program: Program, context: Context) -> Program:
@@ -62,4 +62,4 @@ def accumulate_in_products(program: Program, context: Context) -> Program:
                         return
             super().visit(old)
 
-    return Accumulator().run(program) if any(node.op is ops.DOT for node in uses) else program
+    return drop_dead_nodes(Accumulator().run(program), context) if any(node.op is ops.DOT for node in uses) else program

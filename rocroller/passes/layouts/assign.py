@@ -181,6 +181,7 @@ class _Assigner(Rewriter):
             and 2 * layout.thread_count
             <= elements
             <= min(_MOST_DETOUR_BYTES, self.target.shared_bytes // 2) // itemsize
+            and self.context.may_spend()
         )
 
     def combination(self, node: Node, layout: Layout) -> Sequence[Node]:

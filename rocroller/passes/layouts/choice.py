@@ -51,7 +51,7 @@ def _fastest_loaded(tile: Node, depth: int = 8) -> int | None:
 
 class LayoutChoice:
     def __init__(self, grid: Node, indices: Indices, context: Context) -> None:
-        self.indices, self.target = indices, context.target
+        self.indices, self.context, self.target = indices, context, context.target
         self.groups: dict[Node, _Group] = {}
         self.schemes: dict[Node, Scheme | GroupScheme] = {}
         nodes = list(grid.regions[0].walk())
@@ -153,21 +153,16 @@ class LayoutChoice:
 
     def is_staged(self, access: Node, padded: Sequence[int]) -> bool:
         """Whether an access does better as aligned vectors to or from shared memory."""
-        import os
-
         itemsize = access.attrs["buffer"].dtype.itemsize
-        mode = os.environ.get("STAGE", "narrow")
-        is_worthwhile = mode == "all" or (
-            mode == "narrow" and (itemsize < 4 or sum(size > 1 for size in access.sizes) > 1)
-        )
         return (
-            is_worthwhile
+            (itemsize < 4 or sum(size > 1 for size in access.sizes) > 1)  # a long row of words moves well as it is
             and not self.schemes
             and self.team.cluster == 1
             and self.threads % self.target.wave == 0
             and VECTOR_BYTES * self.threads <= prod(access.sizes) * itemsize
             and prod(padded) * itemsize <= self.target.shared_bytes // 4
             and self.indices.is_ragged_span(access)
+            and self.context.may_spend()
         )
 
     def streaming(
