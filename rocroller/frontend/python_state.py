@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.frontend import bytecode
-from rocroller.frontend.python_values import MISSING, PLAIN, is_same
+from rocroller.frontend.python_values import MISSING, PLAIN, is_installed, is_same
 from rocroller.frontend.spans import Span
 from rocroller.frontend.state import Scope, Trace, refusal
 from rocroller.frontend.tensor import ASSIGN_IN_PLACE, Number, Tensor
 from rocroller.ir.errors import Line
 
 _HERE = os.path.dirname(__file__) + os.sep
-_LARGEST_ARRAY = 4096  # elements of a NumPy array that may be someone's counter
+_MOST_ITEMS = 4096  # of a container or a NumPy array whose items are compared
 
 
 class _Variable(NamedTuple):
@@ -32,6 +32,8 @@ class _Variable(NamedTuple):
 def _parts(value: Any) -> dict[Any, Any]:
     if isinstance(value, (Tensor, Span, ModuleType, FunctionType, *PLAIN)):
         return {}
+    if isinstance(value, (list, deque, dict, set)) and len(value) > _MOST_ITEMS:
+        return {...: len(value)}
     if isinstance(value, (list, deque)):
         return dict(enumerate(value))
     if isinstance(value, dict):
@@ -39,9 +41,11 @@ def _parts(value: Any) -> dict[Any, Any]:
     if isinstance(value, set):
         return dict.fromkeys(value)
     if isinstance(value, np.ndarray):
-        return {...: value.tobytes()} if value.size <= _LARGEST_ARRAY else {}
+        return {...: value.tobytes()} if value.size <= _MOST_ITEMS else {}
     slots = getattr(type(value), "__slots__", ())
-    return {name: getattr(value, name, MISSING) for name in slots} | dict(getattr(value, "__dict__", ()))
+    parts = {name: getattr(value, name, MISSING) for name in slots} | dict(getattr(value, "__dict__", ()))
+    is_foreign = is_installed(value if isinstance(value, type) else type(value))  # such as a lock, or a logger
+    return {name: part for name, part in parts.items() if not (is_foreign and name.startswith("_"))}
 
 
 def _variables(frame: FrameType) -> dict[str, _Variable]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,7 +16,18 @@ from rocroller.ir.config import Config
 from rocroller.ir.dtypes import DType
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.facts import Facts
-from rocroller.ir.nodes import Buffer, Check, Node, Print, Program, Region, Role, Shape, parameters_like
+from rocroller.ir.nodes import (
+    Buffer,
+    Check,
+    Node,
+    Print,
+    Program,
+    Region,
+    Role,
+    Shape,
+    contiguous_strides,
+    parameters_like,
+)
 
 Capture: TypeAlias = Callable[[Callable[[], Any], str], Buffer | None]
 _Yielded = TypeVar("_Yielded")
@@ -61,10 +73,8 @@ class Recorder(Trace):
         if self.pinned:
             body = substituting(dict(self.pinned)).rewrite_region(body)
             for buffer in (buffer for buffer in self.buffers.values() if buffer.role is not Role.ARGUMENT):
-                shape, strides = (
-                    [expr.substitute(x, self.pinned) for x in xs] for xs in (buffer.shape, buffer.strides)
-                )
-                amend(buffer, shape=tuple(shape), strides=tuple(strides))
+                shape = tuple(expr.substitute(size, self.pinned) for size in buffer.shape)
+                amend(buffer, shape=shape, strides=contiguous_strides(shape))
         tile_sizes = tuple(sorted(self.tile_sizes - self.pinned.keys(), key=repr))
         return Program(name, tuple(self.buffers.values()), body, tile_sizes, tuple(self._checks), tuple(self._prints))
 
@@ -195,7 +205,7 @@ class Recorder(Trace):
     # Branches
 
     def branch(self, condition: Node, arms: Sequence[Callable[[], Any]]) -> Any:
-        scopes, returned, known = [], [], self.variable_count
+        scopes, returned, known = [], [], set(self.sources)
         finals: list[dict[Cell, Node]] = []
         for arm in arms:
             scopes.append(scope := self.open_scope("branch", conditional=True))
@@ -211,7 +221,7 @@ class Recorder(Trace):
             if not all(isinstance(choice, Tensor) for choice in choices):
                 _refuse_unlike_results()
             dtype, dims = common_type(choices), sizes.broadcast_dims([choice.dims for choice in choices])
-            if any(self.sources.get(v) and int(v.key[1:]) > known for v in expr.free_variables(dims)):
+            if not expr.free_variables(dims).isdisjoint(self.sources.keys() - known):
                 raise refusal("The shape of a branch's result is known only inside it.", "make its spans before it")
             result = values.unset(dims, carrier(dtype), all(choice.weak for choice in choices))
             for scope, final, choice in zip(scopes, finals, choices, strict=True):
@@ -272,7 +282,7 @@ class Recorder(Trace):
         fits = self.apply(ops.LESS, self.apply(ops.ADD, start, length), _LOG_ELEMENTS)
         at: Index = 1
         for part in parts:
-            within = Buffer.allocated("part", Role.TEMPORARY, part.dtype, part.shape).whole
+            within = expr.total(map(operator.mul, expr.positions(len(part.shape)), contiguous_strides(part.shape)))
             self.store(log, part, at + within, 1, [self.broadcast(x, part.shape) for x in (start, fits)])
             at += expr.product(part.shape)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from rocroller.frontend import access, control, creation, memory, shapes, sizes, tile_access, values
 from rocroller.frontend.promotion import carrier, limits_of
-from rocroller.frontend.selection import Selection, select
+from rocroller.frontend.selection import select
 from rocroller.frontend.spans import Span
 from rocroller.frontend.state import current, enter, refusal
 from rocroller.frontend.tensor import Tensor, handles
@@ -252,13 +252,9 @@ def _search_sorted(a: Any, v: Any, side: str = "left") -> Any:
             result[spans] = _search_sorted(table, sought[spans] if sought.dims else sought, side)
         return result
     length = table.dims[0]
-    bits = expr.call("bit_length", length, lo=0) if sizes.is_host(length) else 40
-    return _search(
-        values.for_user(length),
-        bits,
-        sought.shape,
-        lambda at, inside: is_before(access.load(table, at, inside), sought),
-    )
+    bits = expr.call("bit_length", length, lo=0) if sizes.is_host(length) else 63
+    count = values.for_user(length)
+    return _search(count, bits, sought.shape, lambda at, inside: is_before(access.load(table, at, inside), sought))
 
 
 @handles(np.bincount)
@@ -269,14 +265,11 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = None) -> Tensor:
     if index.dtype in dtypes.FLOATS:
         raise TypeError(describe(f"np.bincount counts integers, not {index.dtype}."))
     addend = values.operand(1 if weights is None else weights)
-    if index.ndim != 1 or (
-        weights is not None and not (addend.ndim == 1 and sizes.same_size(*index.dims, *addend.dims))
-    ):
-        raise sizes.mismatch(
-            "np.bincount needs a 1-d array and weights like it, not {} and {}.", index.dims, addend.dims
-        )
+    like = index.dims if weights is None else addend.dims
+    if index.ndim != 1 or len(like) != 1 or not sizes.same_size(index.dims[0], like[0]):
+        raise sizes.mismatch("np.bincount needs a 1-d array and weights like it, not {} and {}.", index.dims, like)
     counts = creation.zeros(minlength, dtypes.int64 if weights is None else dtypes.float64)
-    bins: Selection = select(counts, index.astype(dtypes.int64), skips=True)
+    bins = select(counts, index.astype(dtypes.int64), skips=True)
     problem = "np.bincount met a value that is negative, or not below `minlength`."
     current().report("IndexError", problem, bins.dims, 1, values.read(~memory.present(bins)))
     if counts.cell.tiled:

@@ -114,7 +114,7 @@ class Trace(Builder, abc.ABC):
             _running.reset(token)
 
     def add(self, node: Node) -> Node:
-        if node.op.effect is Effect.WRITES:
+        if node.op.effect is Effect.WRITES and self.region is self.scope.region:  # not a value's move to memory
             self._scalars.clear()
         return super().add(node)
 

@@ -278,3 +278,13 @@ def test_a_sum_across_a_grid_whose_size_is_in_memory(run, count):
 
     x = sample((300, 6))
     assert_matches(run(prefix_sums, x, np.array([count])), 1 + 2 * x[:count].sum(0))
+
+
+def test_a_body_may_be_the_first_to_need_a_value_in_memory(run):
+    def windows(x, starts):
+        doubled, out = x * 2, rr.empty(2, x.dtype)
+        for m in rr.grid(2, 1):
+            out[m] = x[starts[m.start]] + doubled[starts[m.start] : starts[m.start] + 2].sum() + x[starts[m.start]]
+        return out
+
+    assert run(windows, np.arange(6), np.array([1, 3])).tolist() == [8, 20]

@@ -331,8 +331,15 @@ def test_an_exception_in_a_body_leaves_no_state_behind():
 def test_two_threads_trace_at_once():
     barrier, results = threading.Barrier(2, timeout=30), {}
 
+    def doubled(x):
+        out = rr.zeros(x.shape, x.dtype)
+        for _ in rr.range(2):
+            barrier.wait()
+            out += x
+        return out
+
     def work(size):
-        results[size] = evaluated(_doubled, sample(size), barrier.wait)
+        results[size] = evaluated(doubled, sample(size))
 
     threads = [threading.Thread(target=work, args=(size,)) for size in (5, 9)]
     for thread in threads:
