@@ -7,10 +7,11 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from rocroller import emulator as emulator
+    from rocroller import ops as ops
     from rocroller.public import *  # noqa: F403
 
 __version__ = "0.1.0"
-_SUBPACKAGES = ("amdgpu", "compiler", "emulator", "frontend", "ir", "nvptx", "passes", "public", "runtime", "tools")
+_SUBPACKAGES = "amdgpu compiler emulator frontend ir nvptx ops passes public runtime tools".split()  # noqa: SIM905
 
 
 def __getattr__(name: str) -> _typing.Any:
@@ -25,4 +26,4 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__getattr__("__all__"), "emulator"])
+    return sorted([*__getattr__("__all__"), "emulator", "ops"])

@@ -19,7 +19,20 @@ from rocroller.compiler.traces import Trace
 from rocroller.frontend import trees
 from rocroller.ir import host_functions
 from rocroller.ir.errors import CompilerBug
-from rocroller.ir.expr import Expr, Index, Polynomial, SourceWriter, Var, at_most, free_variables, partition, zero
+from rocroller.ir.expr import Call as HostCall
+from rocroller.ir.expr import (
+    Expr,
+    Index,
+    Polynomial,
+    SourceWriter,
+    Var,
+    at_most,
+    free_variables,
+    partition,
+    spell_call,
+    terms_of,
+    zero,
+)
 from rocroller.ir.facts import Guard
 from rocroller.ir.nodes import Buffer, Role
 from rocroller.ir.plan import Launch, Repeat, Scalar, Step, TensorMap
@@ -34,6 +47,7 @@ from rocroller.runtime.views import View
 Prepare: TypeAlias = Callable[[tuple[Any, ...]], Callable[..., Any] | None]
 
 DECLINED = object()
+_COMPARISONS = {"negative": "<", "zero": "=="}
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -82,6 +96,18 @@ class _HoistingWriter(SourceWriter):
             if isinstance(fixed, Expr) and type(fixed) is not Var:
                 x = moving + Var(self._outer.name(fixed))
         return super().name(x)
+
+    def test(self, x: Expr) -> str:
+        """A condition as one expression, in which a difference from zero is a comparison of its two sides."""
+        if type(x) is not HostCall or x.free <= self._fixed:
+            return self.name(x)
+        if x.function in ("not", "and"):
+            return spell_call(x.function, [self.test(arg) for arg in x.args])
+        if x.function not in _COMPARISONS:
+            return self.name(x)
+        terms = terms_of(x.args[0])
+        left, right = partition(x.args[0], lambda atoms: terms[atoms] > 0 and not free_variables(atoms) <= self._fixed)
+        return f"({self.name(left)} {_COMPARISONS[x.function]} {self.name(-right)})"
 
 
 class Specialisation(Source):
@@ -159,8 +185,8 @@ class Specialisation(Source):
         if not isinstance(condition, Expr):
             return
         writer, refusal = (self._once, "None") if condition.free <= self._fixed else (self._each, "DECLINED")
-        name = writer.name(condition)
-        writer.lines.append(f"if not {name}: return {refusal}")
+        test = self._each.test(condition)
+        writer.lines.append(f"if not {test}: return {refusal}")
 
     def _require_sound_arrays(self, guards: Sequence[Guard]) -> None:
         """What the general path refuses, and no guard covers."""

@@ -319,7 +319,7 @@ def framework_of(value: Any) -> Framework | None:
             _by_type[kind] = _by_type.setdefault(tensor, _Torch())
         elif "cupy" in sys.modules and isinstance(value, base := sys.modules["cupy"].ndarray):
             _by_type[kind] = _by_type.setdefault(base, _CuPy())
-        elif hasattr(kind, "__dlpack__"):
+        elif hasattr(kind, "__dlpack__") and not isinstance(value, np.generic):  # which has it from NumPy 2.6
             _by_type[kind] = _Foreign(kind)
     return _by_type.get(kind)
 

@@ -26,9 +26,9 @@ class _Parameters(threading.local):
 
 def _code_of(slot: object) -> str:
     """In the `struct` module's notation."""
-    return (
-        slot.dtype.char if isinstance(slot, Scalar) else f"{TENSOR_MAP_BYTES}s" if isinstance(slot, TensorMap) else "Q"
-    )
+    if isinstance(slot, TensorMap):
+        return f"{TENSOR_MAP_BYTES}s"
+    return slot.dtype.char if isinstance(slot, Scalar) else "Q"
 
 
 class Launcher:

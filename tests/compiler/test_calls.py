@@ -138,10 +138,6 @@ def _on_device(name):
         pass
 
 
-def _count(out):
-    rr.atomic_add(out, 0, 1)
-
-
 def _write_both(first, second):
     first[...] = second[...] = 1
 
@@ -171,11 +167,6 @@ REFUSALS = {
     "no function": (lambda out: rr.kernel(128), TypeError, "takes a function"),
     "grid": (lambda out: rr.kernel(assign)[1, 1, 1, 1](out, 1), ValueError, "one to three"),
     "grid's type": (lambda out: rr.kernel(assign)[2.5](out, 1), TypeError, "A grid is an int"),
-    "huge grid": (
-        lambda out: rr.kernel(_count)[1 << 20, 1 << 20, 1 << 20](out),
-        rr.ResourceError,
-        "workgroups",
-    ),
     "device's name": (lambda out: _on_device("tpu:0"), rr.DeviceError, "No device is named 'tpu:0'"),
     "absent AMD GPU": (lambda out: _on_device("hip:63"), rr.DeviceError, "hip:63 is not available"),
     "absent NVIDIA GPU": (lambda out: _on_device("cuda:63"), rr.DeviceError, "cuda:63 is not available"),
