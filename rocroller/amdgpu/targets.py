@@ -35,19 +35,23 @@ TYPE_NAMES = {
 }
 
 
-def _mfma(operand: DType, k: int) -> MatrixInstruction:
-    """The 16 x 16 x k product. Each group of 16 lanes holds a quarter of k, and a quarter of the result's rows."""
-    items = k // 4
-    a = Layout.of(2, [Digit(1, items, 1)], [Digit(0, 16, 1), Digit(1, 4, items)])
+def _mfma(operand: DType, side: int, k: int) -> MatrixInstruction:
+    """The side x side x k product. Each group of `side` lanes holds a share of k, and of the result's rows."""
+    groups = WAVE // side
+    items = k // groups
+    a = Layout.of(2, [Digit(1, items, 1)], [Digit(0, side, 1), Digit(1, groups, items)])
     slot_rows, group_rows = (4, 1) if operand == dtypes.float64 else (1, 4)
-    d = Layout.of(2, [Digit(0, 4, slot_rows)], [Digit(1, 16, 1), Digit(0, 4, group_rows)])
-    name = f"v_mfma_{TYPE_NAMES[dtypes.accumulator_of(operand)]}_16x16x{k}_{TYPE_NAMES[operand]}"
+    slots = [Digit(0, 4, slot_rows), Digit(0, side // (4 * groups), 4 * groups)]
+    d = Layout.of(2, slots, [Digit(1, side, 1), Digit(0, groups, group_rows)])
+    name = f"v_mfma_{TYPE_NAMES[dtypes.accumulator_of(operand)]}_{side}x{side}x{k}_{TYPE_NAMES[operand]}"
     return MatrixInstruction(name, operand, a, a.with_axes((1, 0)), d)
 
 
 def _matrix_instructions(half_depth: int, byte_depth: int) -> tuple[MatrixInstruction, ...]:
-    depths = {dtypes.float16: half_depth, dtypes.bfloat16: half_depth, dtypes.int8: byte_depth}
-    return tuple(_mfma(operand, k) for operand, k in (depths | {dtypes.float32: 4, dtypes.float64: 4}).items())
+    halves = (dtypes.float16, dtypes.bfloat16)
+    depths = dict.fromkeys(halves, half_depth) | {dtypes.int8: byte_depth, dtypes.float32: 4, dtypes.float64: 4}
+    small = [_mfma(operand, 16, k) for operand, k in depths.items()]
+    return (*small, *(_mfma(operand, 32, half_depth // 2) for operand in halves))
 
 
 def _transposed_halves(lane: Any, item: Any) -> tuple[Any, Any]:

@@ -86,8 +86,8 @@ class Lanes(Builder):
     def extract(self, vector, word, dtype=dtypes.uint32):
         return self.emit(ops.EXTRACT, (vector,), dtype, word=word)
 
-    def multiply(self, operand, a, b, c):
-        instruction = next(each for each in self.target.matrix_instructions if each.operand == operand)
+    def multiply(self, operand, a, b, c, instruction=None):
+        instruction = instruction or next(each for each in self.target.matrix_instructions if each.operand == operand)
         return self.emit(ops.MMA, (a, b, c), dtypes.uint32, c.shape, instruction=instruction)
 
     def barrier(self, orders_global=False):

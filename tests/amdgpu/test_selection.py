@@ -173,7 +173,7 @@ def test_matrix_instructions_have_the_layouts_that_targets_state(checked, target
         a, b = matrix(each.a, each.operand), matrix(each.b, each.operand)
         c = matrix(each.d, dtypes.accumulator_of(each.operand))
         for sums in (c, lanes.vector(*[lanes.zero] * c.shape[0])):
-            d = lanes.multiply(each.operand, a, b, lanes.multiply(each.operand, b, a, sums))
+            d = lanes.multiply(each.operand, a, b, lanes.multiply(each.operand, b, a, sums, each), each)
             lanes.output(*[lanes.extract(d, word) for word in range(c.shape[0])])
     checked(lanes)
 

@@ -46,7 +46,7 @@ def _timing(row: Row, waves: int) -> Timing:
     if pipe == MATRIX:
         busy = costs.pipe_cycles(instruction)
         latency *= 2  # its hazards count instructions, and others between may take far longer than four cycles
-    elif pipe == LDS:
+    elif pipe == LDS and costs.access_bytes(row):
         busy = _lds_cycles(instruction)
         latency += busy - costs.pipe_cycles(instruction)
         backlog = 0 if "store" in row.traits else _QUEUED_READS * busy
@@ -73,7 +73,7 @@ class Graph:
     `successors[step]` pairs each step that must follow with the cycles that should pass in between. `loads` are the
     steps whose results take long, and which the next block may be waiting for. A loop's have until its next trip."""
 
-    __slots__ = ("bounds", "loads", "successors", "timings", "waits_for")
+    __slots__ = ("awaiting", "bounds", "loads", "successors", "timings", "waits_for")
 
     def __init__(self, ops: list[Op], is_loop: bool, waves: int) -> None:
         self.bounds = [n for n, op in enumerate(ops) if not op.glued]
@@ -87,6 +87,7 @@ class Graph:
         readers: dict[Hashable, list[int]] = {}  # since that was written
         rewritten = _rewritten(ops)
         self.loads: list[int] = []
+        self.awaiting: set[int] = set()  # a loop's steps that use what it has just loaded from global memory
         step = -1
         for op in ops:
             timing = _timing(op.row, waves if is_loop else 1)
@@ -103,6 +104,8 @@ class Graph:
             for word in op.reads:
                 if word in writer and (source := writer[word]) not in before:
                     pipe, _, busy, latency, _, _ = timings[source]
+                    if pipe == VMEM and is_loop:
+                        self.awaiting.add(step)
                     accumulates = is_product and pipe == MATRIX and word in op.writes
                     before[source] = busy if accumulates else latency if latency > least else least
                 if word in rewritten:

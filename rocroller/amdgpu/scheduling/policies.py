@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from heapq import heappop, heappush
+from itertools import accumulate
 from random import Random
 
+from rocroller.amdgpu.costs import VECTOR_MEMORY_LATENCY
 from rocroller.amdgpu.scheduling.graph import EXCLUSIVE, MATRIX, PIPES, SCALAR, VALU, Graph
 from rocroller.amdgpu.scheduling.room import Room
 
 _NEVER = 1 << 60
-_HORIZON = 256  # cycles: a step that is due later than this must leave...
+_HORIZON = 400  # cycles: a step that is due later than this must leave...
 _RESERVE = 16  # ...these vector registers to more urgent ones
+_PATIENCE = VECTOR_MEMORY_LATENCY // 2
 _VECTOR_PIPES = (VALU, EXCLUSIVE)
 _CHOICES = 64  # the earliest ready steps, among which the simpler schedulers choose
 
 
-def _deadlines(graph: Graph) -> list[int]:
-    """When each step must issue, counted back from the block's end, if each pipe serves its steps in source order and
-    all pipes work at once."""
+def _counted_back(graph: Graph, order: Sequence[int], in_turn: Container[int]) -> list[int]:
+    """When each step must issue, before the block's end, if some pipes serve their steps in an order."""
     timings, successors = graph.timings, graph.successors
     deadlines, following = [0] * len(timings), [0] * len(PIPES)
     for step in graph.loads:
         deadlines[step] = -timings[step].latency
-    for step in reversed(range(len(timings))):
+    for step in reversed(order):
         pipe, issue, busy, _, _, _ = timings[step]
-        deadline = following[pipe] = min(following[pipe] - (busy or issue), deadlines[step])
+        deadline = deadlines[step]
+        if busy or pipe in in_turn:
+            deadline = following[pipe] = min(following[pipe] - (busy or issue), deadline)
         for later, cycles in successors[step]:
             if deadlines[later] - cycles < deadline:
                 deadline = deadlines[later] - cycles
@@ -36,11 +40,20 @@ def _deadlines(graph: Graph) -> list[int]:
     return deadlines
 
 
+def _deadlines(graph: Graph) -> list[int]:
+    """Arithmetic keeps its source order, unless there are products: then it goes in the order in which they need it."""
+    order: Sequence[int] = range(len(graph.timings))
+    if any(timing[0] == MATRIX for timing in graph.timings):
+        order = sorted(order, key=_counted_back(graph, order, ()).__getitem__)
+    return _counted_back(graph, order, (VALU, EXCLUSIVE, SCALAR))
+
+
 def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
     """Plays the block cycle by cycle. A matrix instruction issues as soon as it can. In the gap before the next goes
     whatever fits there, the most urgent first; what fits in no gap goes at the start of one."""
     timings, successors, waits_for, done = graph.timings, graph.successors, graph.waits_for, room.done
     count, deadlines = len(timings), _deadlines(graph)
+    due = list(accumulate(reversed(deadlines), min))[::-1]  # the earliest from each step on
     ready_at, free_at = [0] * count, [0] * len(PIPES)
     coming = [(0, step) for step in range(count) if not waits_for[step]]
     ready: list[list[tuple[int, int]]] = [[] for _ in PIPES]
@@ -52,7 +65,7 @@ def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
             pipe = timings[step][0]
             heappush(ready[pipe], (-_NEVER if pipe in _VECTOR_PIPES and room.frees(step) else deadlines[step], step))
         best, later, gap_ends = None, coming[0][0] if coming else _NEVER, _NEVER
-        urgent = deadlines[room.first] + _HORIZON
+        urgent = due[room.first] + _HORIZON
         for pipe, queue in enumerate(ready):
             while queue and done[queue[0][1]]:
                 heappop(queue)
@@ -65,6 +78,8 @@ def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
                     later = start
                 if pipe == MATRIX and now > gap_starts:
                     gap_ends = start
+            elif deadline > urgent and pipe == VALU and step in graph.awaiting and now < ready_at[step] + _PATIENCE:
+                continue  # the load may be late, and a wait would hold up all that follows
             elif now + issue <= gap_ends and room.allows(step, _RESERVE if deadline > urgent else 0):
                 best = queue[0]
                 if pipe == MATRIX:

@@ -12,7 +12,7 @@ _LONG = 24  # vector instructions in a row
 
 
 def with_priorities(isa: Mapping[str, Row], ops: list[Op]) -> list[Op]:
-    """A loop's instructions, with a low priority for each long stretch of vector arithmetic and a high one otherwise."""
+    """A loop's instructions, with a low priority for each long stretch of vector arithmetic, else a high one."""
     products = [n for n, op in enumerate(ops) if op.row.matrix]
     changes: dict[int, int] = {}
     for before, after in pairwise([-1, *products, len(ops)] if products else ()):

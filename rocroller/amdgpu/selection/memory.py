@@ -138,6 +138,8 @@ def _place(s: Selector, node: Node) -> _Place:
     place = (_buffer_place if node.args[1].dtype.itemsize == 4 else _flat_place)(s, node)
     if node.attrs["buffer"].role in _HOST_ROLES and s.processor != "gfx90a":
         place.modifiers.update({"sc1": 1} if node.op is ops.GLOBAL_ATOMIC else {"sc0": 1, "sc1": 1})
+    elif node.attrs.get("contended"):
+        place.modifiers["sc0" if s.processor == "gfx90a" else "sc1"] = 1  # device scope
     return place
 
 
