@@ -219,6 +219,7 @@ SHUFFLE = _declare("shuffle")  # (32-bit scalar, int32 lane of the wave): that l
 # `immediate`, all in bytes. The first operand is the same in a whole workgroup. Either both are int64; or both are
 # int32, and in an active lane no part is negative and the access ends below 2**31.
 GLOBAL_LOAD = _declare("global_load", Effect.READS, "buffer immediate")  # (uniform, varying, active): else zero
+# A store that is `contended` may meet those of other workgroups at an address, where any one of them wins.
 GLOBAL_STORE = _declare("global_store", Effect.WRITES, "buffer immediate")  # (uniform, varying, active, value)
 GLOBAL_ATOMIC = _declare("global_atomic", Effect.WRITES, "buffer immediate kind")  # (the same, then expected for cas)
 SHARED_LOAD = _declare("shared_load", Effect.READS, "immediate instruction")  # (int32 address); a SharedRead or None

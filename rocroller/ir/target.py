@@ -93,7 +93,7 @@ class Target:
     lane_registers: int  # 32-bit registers that one lane may use
     unit_registers: int  # those of all the lanes on a compute unit
     most_workitems: int  # in one launch
-    matrix_instructions: tuple[MatrixInstruction, ...]  # one per operand type
+    matrix_instructions: tuple[MatrixInstruction, ...]  # of each operand type, the smallest first
     shared_reads: tuple[SharedRead, ...]  # the widest first
     read_phases: Mapping[int, BankPhases]  # by bytes per lane: 4 (and fewer), 8 and 16
     write_phases: Mapping[int, BankPhases]

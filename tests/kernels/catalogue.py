@@ -133,6 +133,13 @@ def plain_recurrence(a, b):
     return out
 
 
+def scatter(i):
+    """Many workgroups store to each element, and any of them may win."""
+    out = rr.zeros((10,), rr.int64)
+    out[i] = i * 3
+    return out
+
+
 def halvings(x):
     out = rr.empty(x.shape, rr.int32)
     for i in rr.grid(x.shape[0], 100):
@@ -227,6 +234,7 @@ CASES = {
     "cumsum": Case(lambda x: (x.cumsum(1), x.cumsum(0)), (sample((7, 900), np.int32),)),
     "cumsum long": Case(lambda x: x.cumsum(), (sample(40000, np.int64),)),
     "recurrence": Case(recurrence, (sample((3, 700)) / 2, sample((3, 700), seed=1)), plain_recurrence),
+    "scatter with duplicates": Case(scatter, (np.arange(50000) % 10,), lambda i: np.arange(10) * 3),
     "gather": Case(lambda x, i: x[i], (sample((100, 64)), sample(37, np.int32))),
     "reshape": Case(lambda x: x.T.reshape(6, -1).sum(1), (sample((10, 12)),)),
     "order in a tile": Case(reverse_rows_in_place, (sample((6, 300)),), lambda x: x[:, ::-1] + 2 * x),

@@ -118,7 +118,8 @@ class Combiner:
         kept = kept_axes(node)
         by_row = {tuple(offset[axis] for axis in kept): item for offset, item in items.items()}
         rows = [by_row[offset] for offset in layout.with_axes(kept).offsets]
-        return [[row.values[place] for row in rows] for place in range(len(tiles))]
+        # Left until they are needed, the results would keep all of their operands in registers.
+        return [[self.b.pinned(row.values[place]) for row in rows] for place in range(len(tiles))]
 
     def scan(self, tiles: Sequence[Tile]) -> list[Tile]:
         """Blocks of elements grow with each step. A thread's slots learn what precedes them only when the next slot

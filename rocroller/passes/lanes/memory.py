@@ -102,7 +102,7 @@ class MemoryLowering:
             loaded = b.emit(ops.GLOBAL_LOAD, address, *joined_type(buffer.dtype, width), **attrs)
             return split(b, loaded, buffer.dtype, width)
         if node.op is ops.STORE:
-            b.emit(ops.GLOBAL_STORE, (*address, join(b, values[0])), **attrs)
+            b.emit(ops.GLOBAL_STORE, (*address, join(b, values[0])), contended=len(node.args) > 1, **attrs)
             return []
         if (node.attrs["kind"], buffer.dtype) not in self.target.atomics and node.attrs["kind"] != "cas":
             return [self.float_extreme(node.attrs["kind"], address, values[0][0], attrs)]

@@ -46,14 +46,14 @@ def is_ordered(node: Node) -> bool:
 
 
 def steps_of(node: Node, layout: Layout, wave: int, workgroup: int) -> list[Step]:
-    """Cheap steps first where the order is free; else neighbours first."""
+    """Where the order is free, cheap steps go first, and adjacent slots meet after the others; else neighbours first."""
     steps = list(
         _digits(layout, node.attrs["axes"] if node.op is ops.REDUCE else [node.attrs["axis"]], wave, workgroup)
     )
     if is_ordered(node):
         return sorted(steps, key=lambda step: (-step.axis, step.stride))
     shuffles = {step.place: step for step in steps if step.among == "lanes"}
-    planned = [step for step in steps if step.among == "slots"] + list(shuffles.values())
+    planned = [step for step in steps if step.among == "slots"][::-1] + list(shuffles.values())
     for step in steps:
         if step.among == "threads":
             places = [1 << bit for bit in range(step.size.bit_length() - 1)]

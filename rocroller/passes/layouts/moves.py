@@ -181,7 +181,7 @@ def _cycles(access: SharedAccess, itemsize: int, is_read: bool, target: Target, 
 def _swizzles(plain: Arrangement, itemsize: int, row_bytes: int) -> Iterator[Arrangement]:
     length, rows = plain.shape[plain.order[0]], plain.size // plain.shape[plain.order[0]]
     vector, periods = max(VECTOR_BYTES // itemsize, 1), [period for period in (1, 2, 4, 8) if period < rows]
-    for count, chunk in product((1, 2, 3), (vector, 2 * vector)):  # lanes that transpose share two vectors
+    for count, chunk in product((1, 2, 3), (vector, 2 * vector, 4 * vector)):  # lanes that transpose share vectors
         phases = gcd(length // chunk, row_bytes // (chunk * itemsize)) if length % chunk == 0 else 1
         for chosen in combinations(periods, count) if phases > 1 else ():
             yield Arrangement(plain.shape, plain.order, chunk, phases, chosen)

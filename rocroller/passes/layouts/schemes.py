@@ -94,9 +94,11 @@ class Scheme(NamedTuple):
         return f"{self.instruction or 'fma'}{list(self.repeats)}{' swapped' if self.swapped else ''}"
 
 
-def matrix_instruction(operand: DType, threads: int, target: Target) -> MatrixInstruction | None:
-    whole_waves = threads % target.wave == 0
-    return next((row for row in target.matrix_instructions if row.operand == operand and whole_waves), None)
+def matrix_instruction(operand: DType, threads: int, rows: int, target: Target) -> MatrixInstruction | None:
+    """The smallest; or a larger one, if every wave can have its own among `rows`."""
+    found = [row for row in target.matrix_instructions if row.operand == operand and threads % target.wave == 0]
+    fitting = found[:1] + [row for row in found[1:] if rows % (row.d.shape[0] * threads // target.wave) == 0 < rows]
+    return fitting[-1] if fitting else None
 
 
 def _outer_product(lanes: int) -> tuple[Layout, Layout, Layout]:
@@ -124,7 +126,8 @@ def product_scheme(
 ) -> Scheme:
     """The scheme for tiles of at most (m, n, k). `whole_rows` keeps each row of the result within one wave if it can.
     `b_by_rows` says that B's elements are adjacent in memory along n."""
-    instruction = matrix_instruction(operand, threads, target)
+    # Chained products have vector work between them, for which fewer and larger instructions leave more time.
+    instruction = matrix_instruction(operand, threads, sizes[0] * whole_rows, target)
     a, b, d = instruction[2:] if instruction else _outer_product(gcd(threads, target.wave))
     if swapped := d.run(0) > d.run(1):
         a, b, d = (layout.with_axes((1, 0)) for layout in (b, a, d))
