@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-TILES = ((256, 256), (128, 256), (128, 192), (128, 128), (64, 128), (128, 64), (64, 64), (16, 64), (64, 16), (16, 16))
+TILES = (
+    (256, 256),
+    (256, 224),
+    (128, 256),
+    (128, 192),
+    (128, 128),
+    (64, 128),
+    (128, 64),
+    (64, 64),
+    (16, 64),
+    (64, 16),
+    (16, 16),
+)
 SHORTEST_PART = 256  # of the summed axis, where workgroups share it
 
 # Costs count the time of one multiply-add on a compute unit's matrix cores.

@@ -22,6 +22,7 @@ from rocroller.passes.context import Context
 from rocroller.passes.layouts.schemes import Scheme, blocked, by_rows, group_scheme, in_pairs, product_scheme
 from rocroller.passes.layouts.workgroups import choose_team
 from rocroller.passes.simplify import axis_map
+from rocroller.passes.tiling import next_power_of_two
 
 ACCESSES = (ops.LOAD, ops.STORE, ops.ATOMIC)
 _SUMMED_RUN_BYTES = 8  # that a lane should write at once, where a product reads across the rows that were loaded
@@ -183,7 +184,7 @@ class LayoutChoice:
         if len(order) > 1 and sizes[order[1]] > 1 and accesses and not direct:
             return by_rows(sizes, self.threads, fastest, order[1])
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
-            runs[summed[0]] = min(summed[1], share // runs[fastest])
+            runs[summed[0]] = min(summed[1], next_power_of_two(prod(sizes) // self.threads) // runs[fastest])
             return in_pairs(blocked(sizes, self.threads, order, runs))
         return blocked(sizes, self.threads, order, runs)
 

@@ -46,7 +46,7 @@ def is_ordered(node: Node) -> bool:
 
 
 def steps_of(node: Node, layout: Layout, wave: int, workgroup: int) -> list[Step]:
-    """Where the order is free, cheap steps go first, and adjacent slots meet after the others; else neighbours first."""
+    """Where the order is free, cheap steps go first, and adjacent slots meet last of those; else neighbours first."""
     steps = list(
         _digits(layout, node.attrs["axes"] if node.op is ops.REDUCE else [node.attrs["axis"]], wave, workgroup)
     )
