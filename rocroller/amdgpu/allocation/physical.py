@@ -20,6 +20,7 @@ def _joined(isa: Mapping[str, Row], low: Instruction, high: Instruction) -> Inst
     (to_low, from_low), (to_high, from_high) = low.operands, high.operands
     if to_low.first % 2 or to_high.first != to_low.first + 1:
         return None
+    source: Register | int | None
     if type(from_low) is type(from_high) is Register and not from_low.first % 2:
         source = register(from_low.first, 2) if from_high.first == from_low.first + 1 else None
     else:

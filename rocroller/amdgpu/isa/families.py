@@ -80,9 +80,8 @@ def rows_of(family: Family, processor: str) -> Iterator[Row]:
     if "branch" in traits:
         unit = Unit.BRANCH
     masked = unit in (Unit.VALU, Unit.LDS, Unit.VMEM) and "unmasked" not in traits
-    operands = _operands(signature, unit < Unit.VALU, masked)
-    execution = unit, counter, traits, processor, processors, matrix
+    facts = (*_operands(signature, unit < Unit.VALU, masked), unit, counter, traits, processor, processors, matrix)
     for opcode, text in enumerate(names.split(), first):
         if text != "-":
             name, _, mnemonic = text.partition("/")
-            yield Row(name, mnemonic or name, encoding, opcode, *operands, *execution)
+            yield Row(name, mnemonic or name, encoding, opcode, *facts)

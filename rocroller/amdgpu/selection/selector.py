@@ -16,7 +16,7 @@ from rocroller.ir.dtypes import float32
 from rocroller.ir.errors import CompilerBug
 from rocroller.ir.nodes import Buffer, Node, Region
 from rocroller.ir.ops import Op
-from rocroller.ir.plan import Launch
+from rocroller.ir.plan import Launch, Scalar
 
 Rule: TypeAlias = Callable[["Selector", Node], Value]
 RULES: dict[Op, Rule] = {}
@@ -42,6 +42,7 @@ def lay_out(launch: Launch) -> list[Argument]:
         if isinstance(argument, Buffer):
             size, kind, name = 8, "global_buffer", argument.name
         else:
+            assert isinstance(argument, Scalar)  # no AMD target has a copy engine
             size, kind, name = argument.dtype.itemsize, "by_value", ""
         arguments.append(Argument(end + -end % size, size, kind, name))
         end = arguments[-1].offset + size
