@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rocroller.frontend import access, memory, shapes, sizes, values
+from rocroller.frontend import access, formulas, memory, shapes, sizes, values
 from rocroller.frontend.promotion import carrier, common_type, supported
 from rocroller.frontend.selection import select
 from rocroller.frontend.spans import as_tuple, dims_of
@@ -31,7 +31,8 @@ def _operands(arrays: Any) -> list[Tensor]:
     tensors = [values.operand(x) for x in arrays]
     if not tensors:
         raise ValueError(describe("At least one array is needed."))
-    return tensors
+    # NumPy makes arrays of its numbers first, so they are not weak.
+    return [x.astype(x.dtype) if formulas.are_on_host([x]) else x for x in tensors]
 
 
 @handles(np.concatenate)

@@ -17,6 +17,12 @@ x.view(np.uint32) >> 3
 i.view(np.uint8)
 i.view(np.int64)
 np.round(x * 100, -1)
+np.round(i * 7, -1)
+np.clip(i.astype(np.int8), -1000, 1000)
+np.multiply(i, 3, dtype=np.float32)
+x.astype(np.float16) > 0.1
+(x > 0).view(np.uint8) + (i & 1).astype(np.uint8).view(bool)
+x[:, 4:0:-3] * [v[0], 2]
 divmod(i, 4)
 np.modf(x * 3)
 np.frexp(x)
@@ -123,6 +129,7 @@ np.einsum("...j,kj->...k", c, x)
 np.einsum("aij,bij->ab", c, c)
 np.einsum("abj,cdj->cadb", c, c)
 np.einsum("ij,kl,jk->il", x, y.T, y.T @ x)
+np.einsum("ij,kj", i, x.astype(np.float64))
 np.einsum("ij,ij->ij", x, y[:1])
 c.transpose(2, 0, 1)
 np.moveaxis(c, 0, -1)
@@ -222,6 +229,7 @@ np.add(x, y, out=x)
 np.exp(v, out=v); np.copyto(y, x, where=x > 0)
 np.add.at(v, i % 6, 1.5)
 np.maximum.at(i, (abs(i[0]).copy() % 5, 0), 4)
+np.subtract.at(i, (0, [1, 1]), 3)
 x.fill(2); i.sort(0)
 a, b = np.split(x, 2, 1); a += b
 """

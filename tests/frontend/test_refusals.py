@@ -227,6 +227,27 @@ rr.grid(a.shape, (1, 2, 3))  #!
 rr.tiles(6, 0)  #!
 == ValueError: read-only
 np.broadcast_to(x, (2, 6))[0] = 1  #!
+== ValueError: negative integer powers
+x.astype(int) ** -1  #!
+== ValueError: cannot be squeezed
+a.squeeze(0)  #!
+== ValueError: 4 equal parts
+np.split(x, n)  #!
+== ValueError: must not be zero
+rr.range(0, 6, n - 4)  #!
+== TraceError: cannot be reversed
+reversed(rr.range(n))  #!
+== TraceError: both add to and compare
+small = rr.zeros(2, np.int8)
+for m in rr.grid(6, 2):
+    rr.atomic_add(small, 0, 100)
+    rr.atomic_max(small, 0, 1)  #!
+== TraceError: known only inside it
+for m in rr.grid(1):
+    rr.cond(n > 0, lambda: x[rr.span(0, 4, x[0].astype(int))], lambda: 0)  #!
+== TypeError: this is a tile
+for m in rr.grid(6, 2):
+    rr.atomic_add(x[m], 0, 1)  #!
 == ValueError: k is 7
 rr.topk(x, 7)  #!
 == IndexError: It is 6, and the size is 6
@@ -290,6 +311,19 @@ def test_a_value_cannot_leave_its_trace():
     ):
         with pytest.raises(rr.TraceError, match=r"test_refusals.py:\d+: This value, from .*test_refusals.py:\d+"):
             use()
+
+
+@pytest.mark.parametrize(
+    ("function", "grid", "phrase"),
+    [
+        (lambda x: types.SimpleNamespace(y=x + 1), None, "returned in a SimpleNamespace"),
+        (lambda x: x[: x[0].astype(int)], None, "does not know its shape"),
+        (lambda x: x[0], 2, "each program of a launch"),
+    ],
+)
+def test_some_values_cannot_be_returned(function, grid, phrase):
+    with pytest.raises(rr.TraceError, match=phrase):
+        evaluated(function, sample(3), grid=grid)
 
 
 def test_the_language_works_only_inside_a_kernel():

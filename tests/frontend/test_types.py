@@ -1,6 +1,7 @@
 """Types follow NumPy 2, with the language's departures for narrow floats and products."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -121,8 +122,6 @@ def test_casts_saturate_and_round_down(run):
 
 
 def test_the_functions_that_numpy_lacks(run):
-    import math
-
     x = abs(sample(20))
     expected = np.vectorize(math.erf, "f")(x), x**-0.5, 1 / (1 + np.exp(-x)), x * x + 2
     assert_matches(run(lambda x: (rr.erf(x), rr.rsqrt(x), rr.sigmoid(x), rr.fma(x, x, 2)), x), expected)
@@ -156,3 +155,11 @@ def test_equal_numbers_of_other_types_never_share_code():
         for s, x in itertools.product([1, 1.0, True, 1], [np.int8([127, -1]), np.array([True, False])]):
             assert_matches(add(x, (s,)), x + s)
         assert [divide(np.float32([1]), zero)[0] for zero in (0.0, -0.0, 0.0)] == [np.inf, -np.inf, np.inf]
+
+
+def test_numbers_answer_pythons_protocols(interpret):
+    def protocols(x, n, s):
+        chosen = {4: 10}.get(n, 0) + int(s) + round(s) + math.trunc(s) + len(f"{n} {s:.2f} {n!s}") + bool(s)
+        return x * chosen, n.bit_length(), n**-1, ~n, np.where(n > 2, n, s), np.result_type(x, s, "f2") == x.dtype
+
+    assert_as_numpy(interpret, protocols, sample(3), 4, 2.75)
