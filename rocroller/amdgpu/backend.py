@@ -51,7 +51,7 @@ def compile_kernel(node: Node, target: Target, config: Config, most: tuple[int, 
         cause = f"Each lane would keep {peak} words at once, and {target} has {vectors} registers for them."
         raise ResourceError.at(cause, node.line, "use a smaller tile, or a larger workgroup")
     waves = max(_waves(kernel, target, peak + _LEAST_SPARE), 1)
-    budget = Budget(sgprs, vectors, min(_registers_each(waves, target), vectors), waves)
+    budget = Budget(sgprs, vectors, min(_registers_each(waves, target), vectors), waves, waves == fewest_waves)
     if config.scheduler in (None, "priority") and rotate_loops(routine, budget.wanted - peak - _LEAST_SPARE):
         intervals = Intervals(routine.blocks, routine.entry)
     _schedule_and_allocate(routine, intervals, peak, budget, config).apply(kernel)

@@ -63,7 +63,7 @@ class Memory:
         self.name = name
         steps = [(size - 1) * stride // array.itemsize for size, stride in zip(array.shape, array.strides, strict=True)]
         self.origin = -sum(min(step, 0) for step in steps)
-        lowest = np.flip(array, [axis for axis, step in enumerate(steps) if step < 0]) if steps else array
+        lowest = np.flip(array, tuple(axis for axis, step in enumerate(steps) if step < 0)) if steps else array
         count = sum(map(abs, steps)) + 1 if array.size else 0
         bits = lowest.view(dtypes.UNSIGNED_OF_SIZE[array.itemsize])  # as_strided loses ml_dtypes' types
         self.flat = np.lib.stride_tricks.as_strided(bits, (count,), (array.itemsize,)).view(array.dtype)
@@ -174,7 +174,8 @@ class Evaluator:
         ring[0] = tile
 
     def _stage(self, node: Node, ring: list[Array]) -> Array:
-        return ring[self.host(node.attrs["trip"]) % len(ring)][tuple(map(slice, self.sizes(node.shape)))]
+        stage: Array = ring[self.host(node.attrs["trip"]) % len(ring)]
+        return stage[tuple(map(slice, self.sizes(node.shape)))]
 
     def _fetch(self, node: Node, ring: list[Array]) -> None:
         if self.host(node.attrs["when"]):

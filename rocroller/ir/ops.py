@@ -192,7 +192,7 @@ FROM_SHARED = _declare("from_shared", Effect.READS, "index when")  # (copy): lik
 FILL_PADDING = _declare("fill_padding", attributes="axis")  # (tile): with zeros past its end along the axis
 BARRIER = _declare("barrier", Effect.WRITES, "orders_global")  # shared accesses are ordered; global ones on request
 
-# A ring holds copies of one tile for `stages` trips of a loop. The pass that makes it places the barriers for its writes.
+# A ring holds copies of one tile for `stages` trips of a loop. The pass that makes it places its writes' barriers.
 RING = _declare("ring", Effect.READS, "arrangement stages has_signals shared_bytes")
 STAGE = _declare("stage", Effect.READS, "trip arrangement")  # (ring): that trip's copy, once it has arrived
 FILL = _declare("fill", Effect.WRITES)  # (ring of one stage, tile)
@@ -225,7 +225,7 @@ GLOBAL_ATOMIC = _declare("global_atomic", Effect.WRITES, "buffer immediate kind"
 SHARED_LOAD = _declare("shared_load", Effect.READS, "immediate instruction")  # (int32 address); a SharedRead or None
 SHARED_STORE = _declare("shared_store", Effect.WRITES, "immediate")  # (int32 address, value)
 
-# For targets with clusters, a group instruction or a copy engine. Operands in shared memory are given by their int32 address.
+# For targets with clusters, a group instruction or a copy engine. An operand in shared memory is an int32 address.
 CLUSTER_LOAD = _declare(
     "cluster_load", Effect.READS, "immediate"
 )  # (address, int32 place of a workgroup in its cluster)

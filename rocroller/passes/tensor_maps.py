@@ -86,7 +86,7 @@ def _room(size: Index, loop: Node, indices: Indices) -> Index:
     # A loop that stops at the nearer of two bounds is never cut short by one that lies between tiles.
     for atoms, coefficient in expr.terms_of(room).items():
         if coefficient == 1 and len(atoms) == 1 and type(atoms[0]) is Call and atoms[0].function == "min":
-            bounds = [room - atoms[0] + bound for bound in atoms[0].args]
+            bounds: list[Index] = [room - atoms[0] + bound for bound in atoms[0].args]
             for bound, other in zip(bounds, bounds[::-1], strict=True):
                 if indices.is_multiple(bound, int(size.hi), may_guard=False):
                     return other

@@ -33,7 +33,7 @@ def next_power_of_two(n: int) -> int:
 def size_class(n: int) -> int:
     """The least power of two, or one and a half times one, that is at least n."""
     power = next_power_of_two(n)
-    return power * 3 // 4 if 8 < power and n <= power * 3 // 4 else power
+    return power * 3 // 4 if power > 8 and n <= power * 3 // 4 else power
 
 
 def shrunk(size: int, context: Context, least: int = 1, every: int = 1, phase: int = 0) -> int:

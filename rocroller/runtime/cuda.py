@@ -125,7 +125,7 @@ class CudaGpu(Gpu):
         return launch.shared_bytes
 
     @functools.cached_property
-    def tensor_map(self) -> Callable[..., bytes]:  # type: ignore[override]
+    def tensor_map(self) -> Callable[..., bytes]:
         return functools.lru_cache(_MOST_TENSOR_MAPS)(self._encode_tensor_map)
 
     @functools.cached_property

@@ -70,6 +70,7 @@ class _Search:
         self._grid: Grid | None = None if isinstance(given, Kernel) else given.args[0]
         self._arguments = arguments = Arguments(self._given._parameters, args, kwargs, self._grid)
         self._kernels: dict[str, Kernel] = {}
+        self._values: dict[str, Any]
         trace, operands, self._values = self._given._traces.find(arguments)
         self._device = device_for(operands.values())
         self._request = trace.request(targets.of_device(self._device), self._values)

@@ -10,10 +10,10 @@ from rocroller.amdgpu.targets import TARGETS
 from rocroller.ir import dtypes, ops
 from rocroller.ir.config import Config, Scheduler
 from rocroller.ir.errors import ResourceError
-from tests.amdgpu.lane_programs import Lanes, mnemonics
+from tests.amdgpu.lane_programs import Lanes, for_llvm, mnemonics
 from tests.amdgpu.random_lanes import RandomLanes
 
-I32, U32 = dtypes.int32, dtypes.uint32
+I32, U32, F32 = dtypes.int32, dtypes.uint32, dtypes.float32
 SCHEDULERS = get_args(Scheduler)
 every_target = pytest.mark.parametrize("target", TARGETS)
 
@@ -61,7 +61,7 @@ def test_carried_values_may_trade_places(checked, target, trips):
     checked(lanes)
 
 
-def product_loop(target, rows, columns):
+def product_loop(target, rows, columns, trips=2):
     """A wave's share of an int8 product, with rows x columns accumulators."""
     lanes = Lanes(target, shared_bytes=16 * 64)
     count = 1 << list(TARGETS).index(target)
@@ -78,7 +78,7 @@ def product_loop(target, rows, columns):
         return [lanes.multiply(dtypes.int8, a[n // columns], b[n % columns], c) for n, c in enumerate(sums)]
 
     zeros = lanes.vector(*[lanes.zero] * 4)
-    lanes.output(*lanes.repeat(lanes.scalar(2, I32), [zeros] * (rows * columns), body))
+    lanes.output(*lanes.repeat(lanes.scalar(trips, I32), [zeros] * (rows * columns), body))
     return lanes
 
 
@@ -89,6 +89,39 @@ def test_accumulators_stay_in_place(checked, target, side):
     loop = mnemonics(code_object, in_loop=True)
     assert sum("mfma" in name for name in loop) == side * side
     assert not [name for name in loop if "mov" in name or "accvgpr" in name or "scratch" in name]
+
+
+@pytest.mark.parametrize("trips", [0, 1, 3])
+def test_a_trip_starts_with_products_that_the_one_before_left(checked, trips):
+    assert "mfma" in mnemonics(checked(product_loop("gfx942", 4, 4, trips)), in_loop=True)[0]
+
+
+def test_a_trip_waits_as_the_steady_state_does_although_the_first_loads_came_in_another_order(checked):
+    lanes = Lanes("gfx942")
+    sources = [lanes.array(np.arange(64, dtype=I32) * n) for n in (1, 2)]
+    second, first = (lanes.read(source, I32) for source in reversed(sources))
+
+    def body(trip, total, *loaded):
+        reloaded = []
+        for source, value in zip(sources, loaded, strict=True):
+            total = lanes.apply(ops.MULTIPLY, total, value)
+            reloaded.append(lanes.read(source, I32))
+        return total, *reloaded
+
+    lanes.output(lanes.repeat(lanes.scalar(3, I32), [lanes.item, first, second], body)[0])
+    loop = for_llvm(checked(lanes, config=Config(scheduler="sequential")))[0].split(".L0_1:")[1].split("s_cbranch")[0]
+    assert loop.count("vmcnt(1)") == loop.count("vmcnt") == 2
+
+
+@every_target
+def test_neighbouring_floats_share_an_instruction(checked, target):
+    lanes = Lanes(target)
+    x, y = (lanes.input(np.arange(256, dtype=F32).reshape(64, 4).view(U32)) for _ in range(2))
+    scale = lanes.scalar(3, F32)
+    sums = [lanes.apply(ops.FMA, lanes.extract(x, n, F32), scale, lanes.extract(y, n, F32)) for n in range(4)]
+    lanes.output(lanes.vector(*[lanes.apply(ops.SUBTRACT, 0.5, each) for each in sums]))
+    arithmetic = [name for name in mnemonics(checked(lanes)) if "f32" in name or name.startswith("v_mov")]
+    assert sorted(arithmetic) == ["v_pk_add_f32"] * 2 + ["v_pk_fma_f32"] * 2
 
 
 def test_accumulators_beyond_both_files_go_to_scratch_memory(checked):

@@ -23,6 +23,7 @@ class Budget(NamedTuple):
     vectors: int  # VGPRs and AGPRs together, that a lane can have at all
     wanted: int  # of those, without lowering the occupancy
     waves: int  # that then share a SIMD
+    in_step: bool  # whether those are all of one workgroup
 
 
 def _count(numbers: Numbers) -> int:

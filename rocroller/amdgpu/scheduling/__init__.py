@@ -32,6 +32,7 @@ def schedule(routine: Routine, intervals: Intervals, budget: Budget, config: Con
         bounds = graph.bounds
         order = policy(graph, Room(ops, bounds, intervals, spare, intervals.firsts[block]), random)
         ops = [op for step in order for op in ops[bounds[step] : bounds[step + 1]]] + block.ops[len(ops) :]
-        return with_priorities(routine.isa, ops) if policy is by_priority and block.loops and budget.waves > 1 else ops
+        is_shared = policy is by_priority and block.loops and budget.waves > 1
+        return with_priorities(routine.isa, ops, budget.in_step) if is_shared else ops
 
     return replace(routine, blocks=refilled(routine.blocks, list(map(reordered, routine.blocks))))
