@@ -32,6 +32,8 @@ TYPE_NAMES = {
     dtypes.uint64: "u64",
     dtypes.float32: "f32",
     dtypes.float64: "f64",
+    # The same opcodes mean FNUZ on gfx942 and OCP on gfx950.
+    **dict(zip(dtypes.FNUZ_FLOAT8 + dtypes.OCP_FLOAT8, ("fp8", "bf8") * 2, strict=True)),
 }
 
 
@@ -52,6 +54,10 @@ def _matrix_instructions(half_depth: int, byte_depth: int) -> tuple[MatrixInstru
     depths = dict.fromkeys(halves, half_depth) | {dtypes.int8: byte_depth, dtypes.float32: 4, dtypes.float64: 4}
     small = [_mfma(operand, 16, k) for operand, k in depths.items()]
     return (*small, *(_mfma(operand, 32, half_depth // 2) for operand in halves))
+
+
+def _float8_casts(types: Iterable[DType]) -> frozenset[tuple[DType, DType]]:
+    return frozenset(pair for each in types for pair in ((each, dtypes.float32), (dtypes.float32, each)))
 
 
 def _transposed_halves(lane: Any, item: Any) -> tuple[Any, Any]:
@@ -81,7 +87,13 @@ _GFX90A = Target(
     casts=BASE_CASTS,
     atomics=BASE_ATOMICS,
 )
-_GFX942 = replace(_GFX90A, name="gfx942", compute_units=304, matrix_instructions=_matrix_instructions(16, 32))
+_GFX942 = replace(
+    _GFX90A,
+    name="gfx942",
+    compute_units=304,
+    matrix_instructions=_matrix_instructions(16, 32),
+    casts=BASE_CASTS | _float8_casts(dtypes.FNUZ_FLOAT8),
+)
 _GFX950 = replace(
     _GFX942,
     name="gfx950",
@@ -94,7 +106,7 @@ _GFX950 = replace(
         8: BankPhases(64, lanes_in_runs(WAVE, 32)),
         16: BankPhases(64, _in_fours((0, 12, 20, 24), (4, 8, 16, 28))),
     },
-    casts=BASE_CASTS | {(dtypes.float32, dtypes.bfloat16)},
+    casts=BASE_CASTS | _float8_casts(dtypes.OCP_FLOAT8) | {(dtypes.float32, dtypes.bfloat16)},
 )
 
 TARGETS: dict[str, Target] = {target.name: target for target in (_GFX90A, _GFX942, _GFX950)}

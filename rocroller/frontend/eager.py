@@ -69,7 +69,7 @@ class Eager(Trace):
         if hasattr(array, "detach"):  # torch's tensors may be on a GPU, and have no NumPy view in bfloat16
             dtype = dtypes.BY_NAME.get(str(array.dtype).removeprefix("torch."))
             array = array.detach().cpu()
-            array = array.float().numpy().astype(dtype) if dtype == dtypes.bfloat16 else array
+            array = array.float().numpy().astype(dtype) if dtype in dtypes.NARROW_FLOATS else array
         array = np.asarray(array)
         return self.argument(array, label) if array.dtype in dtypes.SUPPORTED else None
 

@@ -47,7 +47,7 @@ def _compare(op: ops.Op, operands: Sequence[Tensor]) -> Tensor:
     if all(x.dtype in dtypes.INTEGERS for x in operands):
         if common not in dtypes.INTEGERS or any(x.weak and x.dtype != common and not fits(x, common) for x in operands):
             types = [dtypes.uint64 if x.dtype == dtypes.uint64 else dtypes.int64 for x in operands]
-    elif common in dtypes.NARROW_FLOATS:
+    elif common in dtypes.NARROW_FLOATS and common not in dtypes.MINIFLOATS:
         operands = [values.from_node(values.read(x, common)) if x.weak else x for x in operands]
     return _apply(op, operands, types, dtypes.bool_)
 
@@ -142,6 +142,10 @@ def _next_narrow(x: Tensor, toward: Tensor) -> Any:
     if dtype not in dtypes.NARROW_FLOATS:
         return None
     x, toward = astype(x, dtype), astype(toward, dtype)
+    if dtype in dtypes.MINIFLOATS:
+        from rocroller.frontend.rounding import next_after
+
+        return next_after(x, toward)
     bits = view(x, dtypes.int16)
     stepped = where(
         x == 0, view(toward, dtypes.int16) & -0x8000 | 1, where((toward > x) == (x > 0), bits + 1, bits - 1)
@@ -259,38 +263,6 @@ def _regrouped(x: Tensor, dtype: DType) -> Any:
         piece = values.gathered(x, (*x.dims[:-1], width // ratio), (*leading, last * ratio + part))
         result = result | astype(piece, dtype) << part * 8 * x.itemsize
     return result
-
-
-def cast(x: Any, dtype: Any, saturate: bool = False, rounding: str = "nearest") -> Any:
-    """Convert to `dtype`. With `saturate`, what is beyond its finite range becomes the nearest end of that range.
-
-    `rounding` is "nearest", which is what `astype` does, or "down", toward minus infinity."""
-    enter()
-    tensor, dtype = values.operand(x), supported(dtype)
-    if rounding not in ("nearest", "down"):
-        raise ValueError(describe(f"The rounding is 'nearest' or 'down', not {rounding!r}."))
-    if rounding == "down" and dtype in dtypes.INTEGERS and tensor.dtype in dtypes.FLOATS:
-        tensor = operate(np.floor, "", tensor)
-    result = (
-        _saturated(tensor, dtype) if saturate and dtypes.bool_ not in (dtype, tensor.dtype) else astype(tensor, dtype)
-    )
-    if rounding == "down" and dtype in dtypes.FLOATS:
-        lower = np.nextafter(result, -np.inf)
-        result = astype(where((result > tensor) & (np.isfinite(lower) | (not saturate)), lower, result), dtype)
-    return result
-
-
-def _saturated(x: Any, dtype: DType) -> Any:
-    if dtype in dtypes.FLOATS:
-        most = float(np.nextafter(dtype.type(np.inf), dtype.type(0)))
-        result = astype(x, dtype)
-        return astype(np.clip(result, -most, most), dtype)
-    least, most = limits_of(dtype)
-    if x.dtype in dtypes.INTEGERS:
-        return astype(np.clip(x, least, most), dtype)
-    x = astype(x, carrier(x.dtype))
-    above = x >= float(most + 1)
-    return where(above, most, astype(where(above | np.isnan(x), 0, np.maximum(x, float(least))), dtype))
 
 
 def _float_function(op: ops.Op, x: Any) -> Tensor:

@@ -28,8 +28,9 @@ from rocroller.frontend.control import (
     workitem_id,
 )
 from rocroller.frontend.creation import arange, empty, full, ones, zeros
-from rocroller.frontend.elementwise import cast, cdiv, erf, fma, rsqrt, sigmoid
+from rocroller.frontend.elementwise import cdiv, erf, fma, rsqrt, sigmoid
 from rocroller.frontend.reductions import reduce, scan
+from rocroller.frontend.rounding import cast
 from rocroller.frontend.sorting import topk
 from rocroller.frontend.spans import Span, span
 from rocroller.frontend.tensor import Tensor

@@ -26,7 +26,12 @@ def _types(a: Tensor, b: Tensor) -> tuple[DType, DType]:
     common = common_type([a, b])
     if common == dtypes.bool_:
         return dtypes.int8, common
-    return common, dtypes.int32 if a.itemsize == b.itemsize == 1 else common
+    if common in dtypes.MINIFLOATS and (a.dtype != b.dtype or common == dtypes.float8_e8m0fnu):
+        return dtypes.float32, dtypes.float32  # which holds both operands, and has a zero to pad them with
+    if common in dtypes.NIBBLES:
+        return dtypes.int8, dtypes.int32
+    is_narrow = a.itemsize == b.itemsize == 1
+    return common, dtypes.accumulator_of(common) if is_narrow else common
 
 
 def _factor(x: Tensor, dtype: DType, dims: Shape) -> Node:

@@ -1,4 +1,4 @@
-"""NumPy 2's type rules, extended to bfloat16, which is promoted as float16 is."""
+"""NumPy 2's type rules, extended to ml_dtypes: its floats are promoted as float16 is, and its integers as bytes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from rocroller.frontend.tensor import Tensor
@@ -14,6 +15,7 @@ from rocroller.ir.dtypes import DType
 from rocroller.ir.errors import describe
 
 WEAK_DTYPES: dict[type, DType] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
+_ON_NIBBLES = (np.add, np.subtract, np.multiply, np.floor_divide, np.remainder)  # ml_dtypes' others work in int8
 
 _Types = tuple[tuple[DType, bool], ...]  # each operand's dtype, and whether it is weak
 
@@ -30,7 +32,7 @@ def supported(dtype: Any) -> DType:
 
 def carrier(dtype: DType) -> DType:
     """The type in which arithmetic on this one is done."""
-    return dtypes.float32 if dtype in dtypes.NARROW_FLOATS else dtype
+    return dtypes.float32 if dtype in dtypes.NARROW_FLOATS else dtypes.int8 if dtype in dtypes.NIBBLES else dtype
 
 
 def _types(operands: Sequence[Tensor]) -> _Types:
@@ -43,11 +45,16 @@ def _for_numpy(types: _Types) -> tuple[list[Any], dict[DType, DType]]:
     stand_in = dtypes.float16 if len(narrow) == 1 else dtypes.float32
     all_weak = all(weak for _, weak in types)
     stand_ins: list[Any] = []
+    own = {dtype for dtype, _ in types}
     for dtype, weak in types:
-        if weak and not all_weak and dtype != dtypes.bool_:
+        if dtype in dtypes.NIBBLES:
+            stand_ins.append(dtypes.uint8 if dtype == dtypes.uint4 and own & dtypes.UNSIGNED else dtypes.int8)
+        elif weak and not all_weak and dtype != dtypes.bool_:
             stand_ins.append(int if dtype == dtypes.int64 else float)
         else:
             stand_ins.append(stand_in if dtype in narrow else dtype)
+    if len(own) == 1 and own <= dtypes.NIBBLES:
+        return stand_ins, {dtypes.int8: own.pop()}
     return stand_ins, {stand_in: narrow.pop()} if len(narrow) == 1 else {}
 
 
@@ -65,6 +72,8 @@ def common_type(operands: Sequence[Tensor]) -> DType:
 @functools.cache
 def _loop(ufunc: np.ufunc, types: _Types) -> tuple[DType, ...] | None:
     stand_ins, back = _for_numpy(types)
+    if ufunc not in _ON_NIBBLES:
+        back.pop(dtypes.int8, None)
     try:
         loop = ufunc.resolve_dtypes((*stand_ins, *[None] * ufunc.nout))
     except TypeError:
@@ -90,6 +99,7 @@ def is_same_kind(source: DType, target: DType) -> bool:
 @functools.cache
 def limits_of(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest value."""
-    if dtype in dtypes.INTEGERS:
-        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    if dtype in dtypes.INTEGERS or dtype in dtypes.NIBBLES:
+        info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+        return int(info.min), int(info.max)
     return (False, True) if dtype == dtypes.bool_ else (-np.inf, np.inf)

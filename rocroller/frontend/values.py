@@ -34,7 +34,7 @@ def unset(dims: Shape, dtype: DType, weak: bool = False) -> Tensor:
 def from_node(node: Node, dtype: DType | None = None, weak: bool = False) -> Tensor:
     """`dtype` is a narrow float where the node carries one."""
     x = unset(node.shape, node.dtype if dtype is None else dtype, weak)
-    x.cell.node = node
+    x.cell.node = current().cast(node, x.dtype) if x.dtype in dtypes.NIBBLES else node  # these wrap at once
     return x
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -24,16 +25,53 @@ bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 
+# Each of these takes a byte, whose low bits it fills.
+float8_e4m3fn: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
+float8_e4m3fnuz: DType = np.dtype(ml_dtypes.float8_e4m3fnuz)
+float8_e5m2fnuz: DType = np.dtype(ml_dtypes.float8_e5m2fnuz)
+float8_e8m0fnu: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+float6_e2m3fn: DType = np.dtype(ml_dtypes.float6_e2m3fn)
+float6_e3m2fn: DType = np.dtype(ml_dtypes.float6_e3m2fn)
+float4_e2m1fn: DType = np.dtype(ml_dtypes.float4_e2m1fn)
+int4: DType = np.dtype(ml_dtypes.int4)
+uint4: DType = np.dtype(ml_dtypes.uint4)
+
+OCP_FLOAT8 = (float8_e4m3fn, float8_e5m2)
+FNUZ_FLOAT8 = (float8_e4m3fnuz, float8_e5m2fnuz)
+PACKED_WIDTHS = {float6_e2m3fn: 6, float6_e3m2fn: 6, float4_e2m1fn: 4, int4: 4, uint4: 4}  # in bits
+
 SIGNED = frozenset({int8, int16, int32, int64})
 UNSIGNED = frozenset({uint8, uint16, uint32, uint64})
 INTEGERS = SIGNED | UNSIGNED
-NARROW_FLOATS = frozenset({float16, bfloat16})  # stored and multiplied as they are, otherwise carried in float32
+NIBBLES = frozenset({int4, uint4})  # stored as they are, otherwise carried in int8
+MINIFLOATS = frozenset({*OCP_FLOAT8, *FNUZ_FLOAT8, float8_e8m0fnu, *PACKED_WIDTHS}) - NIBBLES
+NARROW_FLOATS = MINIFLOATS | {float16, bfloat16}  # stored and multiplied as they are, otherwise carried in float32
 FLOATS = NARROW_FLOATS | {float32, float64}
-SUPPORTED = INTEGERS | FLOATS | {bool_}
+SUPPORTED = INTEGERS | NIBBLES | FLOATS | {bool_}
 
 UNSIGNED_OF_SIZE = {dtype.itemsize: dtype for dtype in UNSIGNED}
 SIGNED_OF_SIZE = {dtype.itemsize: dtype for dtype in SIGNED}
 BY_NAME = {dtype.name: dtype for dtype in SUPPORTED}
+
+
+class FloatFormat(NamedTuple):
+    width: int  # in bits
+    fraction: int  # its bits
+    least_exponent: int  # of a normal number
+    lowest: float  # the ends of the finite range
+    largest: float
+    has_nan: bool
+    has_infinity: bool
+    has_negative_zero: bool
+
+
+@cache
+def float_format(dtype: DType) -> FloatFormat:
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    nan, infinity, zero = convert([np.nan, np.inf, -0.0], dtype).tolist()
+    specials = nan != nan, infinity == np.inf, str(zero) == "-0.0"
+    return FloatFormat(info.bits, info.nmant, info.minexp, float(info.min), float(info.max), *specials)
 
 
 def accumulator_of(operand: DType) -> DType:
@@ -45,10 +83,13 @@ def accumulator_of(operand: DType) -> DType:
 
 def convert(value: Any, dtype: DType) -> Any:
     """A number or an array as `dtype`, wrapping and overflowing silently, as a device does."""
-    if type(value) is int and dtype in INTEGERS:
+    if type(value) is int and (dtype in INTEGERS or dtype in NIBBLES):
         value = np.uint64(value % 2**64)
     with np.errstate(all="ignore"):
-        return np.asarray(value).astype(dtype)[()]
+        array = np.asarray(value)
+        if array.dtype != dtype and not np.can_cast(array.dtype, dtype, "unsafe"):  # ml_dtypes lacks some pairs
+            array = array.astype(float32)
+        return array.astype(dtype)[()]
 
 
 def bits_of(value: float, dtype: DType) -> int:

@@ -138,7 +138,7 @@ class Evaluator:
         return self.at_each_element(value, node).astype(node.dtype)
 
     def _cast(self, node: Node, x: Array) -> Array:
-        return x.astype(node.dtype)
+        return np.asarray(dtypes.convert(x, node.dtype))
 
     def _bitcast(self, node: Node, x: Array) -> Array:
         return x.view(node.dtype)

@@ -81,6 +81,11 @@ def spelling(op: Op, operand: DType, result: DType) -> str:
 def _cast(operand: DType, result: DType) -> str:
     if operand == dtypes.bfloat16:
         return "{{ .reg .b16 low; mov.b16 low, 0; mov.b32 {0}, {{low, {1}}}; }}"
+    if operand == dtypes.float8_e4m3fn:
+        registers = ".reg .b32 pair; .reg .b16 low, high;"
+        return (
+            "{{ " + registers + " cvt.rn.f16x2.e4m3x2 pair, {1}; mov.b32 {{low, high}}, pair; cvt.f32.f16 {0}, low; }}"
+        )
     if result in dtypes.FLOATS:
         rounding = ".rn" if operand in dtypes.INTEGERS or result.itemsize < operand.itemsize else ""
     else:

@@ -25,6 +25,7 @@ TYPE_NAMES = {
     **{dtype: f"s{8 * dtype.itemsize}" for dtype in dtypes.SIGNED},
     **{dtype: f"u{8 * dtype.itemsize}" for dtype in dtypes.UNSIGNED},
     **{dtype: f"f{8 * dtype.itemsize}" for dtype in dtypes.FLOATS},
+    **dict.fromkeys(dtypes.MINIFLOATS | dtypes.NIBBLES, "b8"),
     dtypes.bfloat16: "bf16",
     dtypes.bool_: "pred",
 }
@@ -89,6 +90,7 @@ _SM_90 = replace(
         GroupInstruction("wgmma.mma_async.sync.aligned", operand, 4 * WAVE, 64, 256, 16, _mma(operand, 16, 16))
         for operand in (dtypes.float16, dtypes.bfloat16)
     ),
+    casts=_SM_80.casts | {(dtypes.float8_e4m3fn, dtypes.float32)},  # the reverse saturates, as `astype` does not
     largest_cluster=8,
     has_copy_engine=True,
 )

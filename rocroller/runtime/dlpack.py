@@ -21,9 +21,14 @@ _TYPE_OF_VENDOR = {"cuda": 2, "hip": 10}
 _CODES = {
     0: dtypes.SIGNED,
     1: dtypes.UNSIGNED,
-    2: dtypes.FLOATS - {dtypes.bfloat16},
+    2: {dtypes.float16, dtypes.float32, dtypes.float64},
     4: {dtypes.bfloat16},
     6: {dtypes.bool_},
+    10: {dtypes.float8_e4m3fn},
+    11: {dtypes.float8_e4m3fnuz},
+    12: {dtypes.float8_e5m2},
+    13: {dtypes.float8_e5m2fnuz},
+    14: {dtypes.float8_e8m0fnu},
 }
 _DTYPES = {(code, 8 * dtype.itemsize): dtype for code, kind in _CODES.items() for dtype in kind}
 _CODE_OF = {dtype: code for (code, _), dtype in _DTYPES.items()}
@@ -103,6 +108,9 @@ def read(array: Any, label: str) -> View:
 
 def write(view: View, max_version: tuple[int, int] | None) -> Any:
     """A capsule for the view. NumPy makes it, so its deleter is C code; we then correct the type and the device."""
+    if view.dtype not in _CODE_OF:
+        cause = f"DLPack packs {view.dtype}, and this array holds one element a byte."
+        raise BufferError(describe(cause, fix="have the kernel assign to `rr.packed` bytes, or use `np.asarray`"))
     bits = view.ndarray().view(dtypes.UNSIGNED_OF_SIZE[view.dtype.itemsize])
     capsule = bits.__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)

@@ -213,6 +213,8 @@ class _Torch(Framework):
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self._dtypes = {getattr(torch, name): dtype for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)}
+        if hasattr(torch, "float4_e2m1fn_x2"):  # two elements a byte, which `rr.packed` takes apart
+            self._dtypes[torch.float4_e2m1fn_x2] = dtypes.uint8
 
     def view(self, array: Any, label: str) -> View:
         torch = self._torch
@@ -262,6 +264,9 @@ class _Torch(Framework):
         return int(self._torch.cuda.current_stream(gpu.ordinal).cuda_stream)
 
     def own_dtype(self, dtype: dtypes.DType) -> Any:
+        if not hasattr(self._torch, dtype.name):
+            fix = "assign it to `rr.packed` bytes and return those, or cast it"
+            raise TypeError(describe(f"The kernel returns {dtype}, which torch does not have.", fix=fix))
         return getattr(self._torch, dtype.name)
 
     def warm_source(self, gpu: Gpu) -> WarmSource:

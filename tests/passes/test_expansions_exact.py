@@ -13,7 +13,7 @@ from rocroller.passes.expansions import lower_index_quotient
 from tests.passes.expansion_harness import BARE_TARGET, INTEGERS, REALS, assert_identical, edges, expanded, run, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-TYPES = sorted(dtypes.SUPPORTED, key=str)
+TYPES = sorted(dtypes.SUPPORTED - dtypes.MINIFLOATS - dtypes.NIBBLES, key=str)  # tests/narrow has those
 UFUNCS = [op.reference for op in ops.TABLE.values() if op.arity and op.name == getattr(op.reference, "__name__", "")]
 UFUNCS = [ufunc for ufunc in UFUNCS if isinstance(ufunc, np.ufunc)]
 DIVISIONS = (np.floor_divide, np.remainder, np.fmod)

@@ -54,9 +54,22 @@ def _permuted(e: Emitter, sources: Sequence[tuple[Value, int]]) -> Value:
     return e.valu("v_perm_b32", words[-1], words[0], int.from_bytes(bytes(choices), "little"))
 
 
+def _to_float8(s: Selector, casts: Sequence[Node]) -> Value:
+    """Two or four casts from float32, in one word."""
+    name = f"v_cvt_pk_{TYPE_NAMES[casts[0].dtype]}_f32"
+    sources = [s.held("v", s.values[cast.args[0]]) for cast in casts]
+    word = s.new("v")
+    s.emit(name, (word, *sources[:2])).reads = sources[:2]
+    if sources[2:]:
+        s.emit(name, (word, *sources[2:]), {"op_sel": 0b1000})
+    return word
+
+
 @rule(ops.PACK)
 def _pack(s: Selector, node: Node) -> Value:
     dtype = node.args[0].dtype
+    if dtype in dtypes.MINIFLOATS and all(arg.op is ops.CAST for arg in node.args):
+        return _to_float8(s, node.args)
     if dtype in _PAIR_CONVERSIONS and all(arg.op is ops.CAST for arg in node.args):
         if _PAIR_CONVERSIONS[dtype] in s.isa:
             return s.with_signs(_PAIR_CONVERSIONS[dtype], [arg.args[0] for arg in node.args])
@@ -97,6 +110,9 @@ def _widened(s: Selector, source: Node) -> Value:
         return word_op(s, ops.AND, word, 0xFFFF0000) if byte else word_op(s, ops.SHIFT_LEFT, word, 16)
     if type(word) is int:
         word = s.held("s", word)
+    if source.dtype in dtypes.MINIFLOATS:
+        name = f"v_cvt_f32_{TYPE_NAMES[source.dtype]}"
+        return s.valu(name, s.held("v", word), src0_sel=byte)
     return s.valu("v_cvt_f32_f16", word, src0_sel=_HIGH_HALF) if byte else s.valu("v_cvt_f32_f16", word)
 
 
@@ -107,6 +123,8 @@ def _cast(s: Selector, node: Node) -> Value:
         return _between_integers(s, node)
     if source.dtype in dtypes.NARROW_FLOATS and dtype == dtypes.float32:
         return _widened(s, source)
+    if dtype in dtypes.MINIFLOATS:
+        return _to_float8(s, (node, node))
     if dtype == dtypes.bfloat16 and source.dtype == dtypes.float32:
         return s.with_signs(_PAIR_CONVERSIONS[dtype], (source, source))
     name = f"v_cvt_{TYPE_NAMES.get(dtype)}_{TYPE_NAMES.get(source.dtype)}"

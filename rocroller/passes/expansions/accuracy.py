@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rocroller.ir import ops
-from rocroller.ir.dtypes import FLOATS, NARROW_FLOATS
+from rocroller.ir.dtypes import FLOATS, NARROW_FLOATS, float8_e8m0fnu
 from rocroller.ir.nodes import Node
 
 
@@ -55,6 +55,8 @@ def _flows(node: Node) -> Iterator[tuple[Node | None, Sequence[Node]]]:
 
 
 def _is_sensitive(node: Node) -> bool:
+    if node.dtype == float8_e8m0fnu:  # it has codes where reduced results may be zero
+        return True
     if node.op.name == "power" and node.args[1].op is ops.CONSTANT:
         return not abs(node.args[1].attrs["value"]) <= 4
     return node.op.name in _SENSITIVE

@@ -1,20 +1,27 @@
-"""Conversions that a target lacks, bit for bit as NumPy and ml_dtypes make them: each rounds once."""
+"""Conversions that a target lacks, bit for bit as NumPy and ml_dtypes make them.
+
+NumPy's round once. ml_dtypes rounds to float32 first."""
 
 from __future__ import annotations
 
 from rocroller.ir.dtypes import (
     INTEGERS,
+    MINIFLOATS,
     NARROW_FLOATS,
+    NIBBLES,
     DType,
     bfloat16,
     bool_,
     float16,
     float32,
     float64,
+    int4,
     int32,
+    uint8,
     uint16,
     uint32,
 )
+from rocroller.passes.expansions.minifloats import decoded, encoded, low_field
 from rocroller.passes.expansions.values import Value, floor, fma, halves, isnan, joined, trunc, where, word_like
 
 
@@ -22,6 +29,10 @@ def cast(x: Value, dtype: DType) -> Value:
     source = x.dtype
     if source == bool_:
         return where(x, x.site.number(1, dtype), 0)
+    if source in MINIFLOATS and dtype == float32:
+        return decoded(x)
+    if source in NIBBLES:
+        return low_field(x, 4, signed=source == int4).astype(dtype)
     if source in NARROW_FLOATS:
         return x.astype(float32).astype(dtype)
     if source in INTEGERS and source.itemsize < 4:
@@ -30,14 +41,17 @@ def cast(x: Value, dtype: DType) -> Value:
         return x != 0
     if dtype in INTEGERS and dtype.itemsize < 4:
         return x.astype(int32).astype(dtype)
-    if (source, dtype) == (float32, bfloat16):
-        return _to_bfloat16(x)
-    if source in INTEGERS and dtype == float16:  # what float16 holds is exact in float32
+    if dtype in NIBBLES:
+        whole = x.astype(int32) if source in INTEGERS else where(abs(x) < 2.0**31, x.astype(int32), 0)
+        return (whole & 15).astype(uint8).view(dtype)
+    if source == float32 and dtype in NARROW_FLOATS:
+        return _to_bfloat16(x) if dtype == bfloat16 else encoded(x, dtype)
+    if dtype in NARROW_FLOATS and (source, dtype) != (float64, float16):  # an integer that float16 holds stays exact
         return x.astype(float32).astype(dtype)
     if dtype in INTEGERS:
         return _to_long(x.astype(float64), dtype)
     wide = _from_long(x, sticky=dtype != float64) if source in INTEGERS and x.width == 64 else x.astype(float64)
-    return (_rounded_to_odd(wide) if dtype in NARROW_FLOATS else wide).astype(dtype)
+    return (_rounded_to_odd(wide) if dtype == float16 else wide).astype(dtype)
 
 
 def _to_bfloat16(x: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from rocroller.ir import expr, ops
+from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.builder import Rewriter
 from rocroller.ir.errors import ResourceError
 from rocroller.ir.expr import Index
@@ -40,6 +40,8 @@ def assign_layouts(program: Program, context: Context) -> Program:
 
 def is_zero_past_end(tile: Node, axis: int) -> bool:
     """Whether a tile's padding along an axis is known to be zeros, as a load leaves it."""
+    if tile.dtype == dtypes.float8_e8m0fnu:  # it has no zero
+        return False
     if tile.op is ops.CAST:
         return is_zero_past_end(tile.args[0], axis)
     if tile.op is ops.VIEW and axis in (axes := axis_map(tile) or ()):
