@@ -10,7 +10,7 @@ import rocroller as rr
 from rocroller.ir import dtypes
 from tests.frontend.tracing import assert_as_numpy, assert_matches, sample
 
-NUMPY_TYPES = sorted(dtypes.SUPPORTED - {dtypes.bfloat16}, key=str)
+NUMPY_TYPES = sorted(dtypes.SUPPORTED - dtypes.MINIFLOATS - dtypes.NIBBLES - {dtypes.bfloat16}, key=str)
 UFUNCS = sorted(
     {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature and f is not np.isnat},
     key=lambda f: f.__name__,
