@@ -4,13 +4,17 @@ BIN = $(VENV)/bin
 # `make benchmark` saves a run, and `make regressions` fails where the median is this much worse than the last saved.
 TOLERANCE ?= 10%
 
-.PHONY: demo test lint benchmark regressions
+.PHONY: demo test hunt lint benchmark regressions
 
 demo: $(VENV)/has-package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# Random programs until Ctrl-C, or as in ARGS="--start 0 --count 5000".
+hunt: $(VENV)/has-test
+	$(BIN)/python -m tests.generator.hunt $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -53,7 +53,7 @@ class Recorder(Trace):
 
     def add(self, node: Node) -> Node:
         for size in node.shape if self.variable_count and not self.scope.tiled else ():
-            if not self.facts.is_host(size):
+            if not all(map(self.facts.is_host, expr.free_variables([size]) - self.tile_sizes)):
                 self._bounds[size] = sizes.greatest(size)
         self._has_narrow_atomics |= node.op is ops.ATOMIC and node.dtype.itemsize < 4
         return super().add(node)

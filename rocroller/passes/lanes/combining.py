@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rocroller.ir import expr, ops
-from rocroller.ir.dtypes import bool_
+from rocroller.ir.dtypes import FLOATS, bool_
 from rocroller.ir.expr import Index
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node
@@ -29,8 +29,13 @@ class Item(NamedTuple):
 
 
 class Combiner:
-    def __init__(self, node: Node, layout: Layout, memory: MemoryLowering, function: Callable[[Tile], Tile]) -> None:
+    """With `copies_meet`, the threads that hold one result must agree in every bit, a NaN's included."""
+
+    def __init__(
+        self, node: Node, layout: Layout, memory: MemoryLowering, function: Callable[[Tile], Tile], copies_meet: bool
+    ) -> None:
         self.node, self.layout, self.memory, self.function = node, layout, memory, function
+        self.keeps_order = is_ordered(node) or (copies_meet and node.args[0].dtype in FLOATS)
         self.b, self.index = memory.b, memory.index
         self.steps = steps_of(node, layout, memory.target.wave, memory.index.team.workgroup)
         self.address = node.attrs.get("address", 0)
@@ -95,7 +100,7 @@ class Combiner:
         own = [item.exists, *item.values]
         other = [shuffled(self.b, value, step.place) for value in own]
         sides: list[Sequence[Node]] = [own, other]
-        if is_ordered(self.node):
+        if self.keeps_order:
             is_lower = self.index.value(expr.zero(self.digit(step)), bool_)
             sides = [self.choose(is_lower, own, other), self.choose(is_lower, other, own)]
         return [Item(side[0], tuple(side[1:])) for side in sides]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from rocroller.ir import expr, ops
-from rocroller.ir.dtypes import bool_
+from rocroller.ir.dtypes import FLOATS, bool_
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node, Region, parameter
 from rocroller.passes.lanes import products, rings
@@ -33,6 +33,7 @@ class TileLowering:
             if node.op.effect is ops.Effect.NESTED
             for result, value in zip(node.results[::-1], node.regions[0].yields[::-1], strict=False)
         }
+        self.copies_meet = any(map(_writes_copies_to_shared, body.walk()))
 
     def layout_of(self, node: Node) -> Layout:
         return node.layout or replicated(len(node.shape), self.threads)
@@ -161,7 +162,7 @@ class TileLowering:
             self.run(region, [[value] for value in values])
             return [self.scalar(value) for value in region.yields]
 
-        combiner = Combiner(node, layout, self.memory, function)
+        combiner = Combiner(node, layout, self.memory, function, self.copies_meet)
         results = (combiner.reduce if node.op is ops.REDUCE else combiner.scan)(self.operands(node, layout))
         self.tiles.update(zip(node.results, results, strict=True))
 
@@ -240,6 +241,14 @@ class TileLowering:
         args = index.value(expr.less(0, stop), bool_), *self.packed(node, packings, node.args), b.constant(0, dtype)
         params = [*(x for packing in packings for x in packing.parameters()), parameter(dtype)]
         self.nest(node, ops.WHILE, args, [self.record(params, trip, hoists=True)], packings)
+
+
+def _writes_copies_to_shared(node: Node) -> bool:
+    """Whether several threads hold each element of a float tile, and all write it to one place."""
+    if node.op not in (ops.TO_SHARED, ops.FILL) and not (node.op is ops.STORE and "address" in node.attrs):
+        return False
+    tile = node.args[node.op is ops.FILL]
+    return tile.dtype in FLOATS and (tile.layout is None or any(digit.axis is None for digit in tile.layout.threads))
 
 
 def _through(view: Node, frame: Frame) -> Frame:

@@ -1,0 +1,35 @@
+"""Faults that generated programs have shown, each as a small kernel."""
+
+import numpy as np
+import pytest
+
+import rocroller as rr
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8])
+def test_a_grid_whose_tiles_the_compiler_chooses_can_sum(dtype, device):
+    @rr.kernel
+    def column_sums(x):
+        out = rr.zeros(x.shape[1], x.dtype)
+        for m, n in rr.grid(x.shape):
+            out[n] += x[m, n].sum(0)
+        return out
+
+    x = np.zeros((3000, 5), dtype)
+    x[::100] = np.arange(5)
+    assert column_sums(x).tolist() == [0, 30, 60, 90, 120]
+
+
+def test_threads_that_share_a_sum_agree_on_the_sign_of_its_nan(device):
+    @rr.kernel
+    def product_of_sums(a, b, out):
+        for n in rr.grid(b.shape[1], 48):
+            total = rr.zeros((8, n), rr.float32)
+            for k in rr.tiles(a.shape[2], 3):
+                total += a[:, :, k].sum(1) @ b[k, n]
+            out[:, n] = total
+
+    a, out = np.ones((8, 24, 1)), np.zeros((8, 128), np.float32)
+    a[1:, ::2], a[1:, 1::2] = np.nan, -np.nan
+    product_of_sums(a, np.ones((1, 128)), out)
+    assert (out[0] == 24).all() and np.isnan(out[1:]).all()
