@@ -1,46 +1,23 @@
 """Our AMD code beside Triton's under one cycle model. Every figure here is modelled: none comes from a GPU."""
 
-from functools import cache
-
-import numpy as np
 import pytest
 
 import rocroller as rr
-from benchmarks.counterparts import COLUMNS, COUNTERPARTS, DEPTH, HEADS, LENGTH, ROWS, SIDE
+from benchmarks.counterparts import AWKWARD, COLUMNS, COUNTERPARTS, DEPTH, HEADS, LENGTH, ROWS, SIDE
 from rocroller.amdgpu.isa.rows import Unit
-from rocroller.emulator import Blank
+from rocroller.amdgpu.targets import TARGETS
+from rocroller.amdgpu.timing.chips import CHIPS
 
 pytest.importorskip("triton")
-from benchmarks.peers.triton_amd import CASES, compile_case
+from benchmarks.peers import triton_model
+from benchmarks.peers.triton_amd import CASES
 
 every_target = pytest.mark.parametrize("target", ["gfx942", "gfx950"])
 
 
-def _tritons(case, target, grid, array_bytes, *numbers):
-    compiled = compile_case(case, target)
-    about, arrays = compiled.metadata, [Blank(array_bytes) for _ in range(case.types.count("*"))]
-    args = [*arrays, *(np.float32(n) if isinstance(n, float) else np.int32(n) for n in numbers), None, None]
-    return rr.emulator.profile(compiled.asm["hsaco"], about.name, grid, 64 * about.num_warps, args, about.shared)
-
-
-@cache
-def _tritons_gemm(target):
-    """The better of its two tiles."""
-    profiles = (
-        _tritons(CASES[f"gemm{tile}"], target, (SIDE // tile) ** 2, 2 * SIDE**2, *[SIDE] * 6) for tile in (128, 256)
-    )
-    return min(profiles, key=lambda profile: profile.cycles)
-
-
-def _tritons_attention(target, depth, rows, waves, stages):
-    options = {"num_warps": waves, "num_stages": stages}
-    case = CASES["attention"]._replace(constants={"D": depth, "BM": rows, "BN": 64}, options=options)
-    return _tritons(case, target, (LENGTH // rows, HEADS), 2 * HEADS * LENGTH * depth, 0.1, LENGTH)
-
-
 def alu_per_megaflop(profile):
     """The hot loop's vector and scalar instructions for each 10**6 matrix FLOPs."""
-    (launch,) = profile.launches
+    launch = max(profile.launches, key=lambda each: each.cycles)
     first, last = launch.hot_loop
     loop = [
         (each.instruction.row, each.executions)
@@ -70,14 +47,14 @@ def _beside(benchmark, tritons, target, function, *args):
 
 @every_target
 def test_saxpby(benchmark, target):
-    tritons = _tritons(CASES["saxpby"], target, SIDE**2 // 1024, 4 * SIDE**2, 2.0, 3.0, SIDE**2)
+    tritons = triton_model.profile(CASES["saxpby"], target, SIDE**2 // 1024, [4 * SIDE**2] * 3, 2.0, 3.0, SIDE**2)
     function, args = COUNTERPARTS["saxpby"]
     assert _beside(benchmark, tritons, target, function, *args).cycles <= 1.01 * tritons.cycles
 
 
 @every_target
 def test_softmax(benchmark, target):
-    tritons = _tritons(CASES["softmax"], target, ROWS, 2 * ROWS * COLUMNS, COLUMNS, COLUMNS)
+    tritons = triton_model.profile(CASES["softmax"], target, ROWS, [2 * ROWS * COLUMNS] * 2, COLUMNS, COLUMNS)
     function, args = COUNTERPARTS["softmax"]
     assert _beside(benchmark, tritons, target, function, *args).cycles <= 1.01 * tritons.cycles
 
@@ -91,22 +68,36 @@ PRODUCTS = {
 
 
 @every_target
+@pytest.mark.parametrize("dtype", [rr.float16, rr.bfloat16], ids=str)
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_product(benchmark, name, target):
-    """Triton's kernel is always a @ b.T, the easiest of the four."""
-    tritons = _tritons_gemm(target)
-    ours = _beside(benchmark, tritons, target, PRODUCTS[name], *COUNTERPARTS["gemm256"].args)
-    assert ours.matrix_utilization >= 0.95
+def test_product(benchmark, name, dtype, target):
+    """Triton's kernel is always a @ b.T in float16, the easiest of the eight."""
+    tritons = triton_model.best_product(target, SIDE, SIDE, SIDE)
+    ours = _beside(benchmark, tritons, target, PRODUCTS[name], *[rr.spec((SIDE, SIDE), dtype)] * 2)
+    assert ours.matrix_utilization >= max(0.95, tritons.matrix_utilization)
     assert ours.bank_conflicts == 0
     assert alu_per_megaflop(ours) <= alu_per_megaflop(tritons) / 2
 
 
 @every_target
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("depth", [DEPTH // 2, DEPTH])
-def test_attention(benchmark, depth, target):
-    profiles = (
-        _tritons_attention(target, depth, *each) for each in ((128, 4, 1), (128, 4, 2), (256, 8, 1), (256, 8, 2))
-    )
-    tritons = min(profiles, key=lambda profile: profile.cycles)
-    args = [rr.spec((HEADS, LENGTH, depth), rr.float16)] * 3
+def test_attention(benchmark, depth, causal, target):
+    tritons = triton_model.best_attention(target, HEADS, LENGTH, depth, causal)
+    args = *[rr.spec((HEADS, LENGTH, depth), rr.float16)] * 3, causal
     assert _beside(benchmark, tritons, target, COUNTERPARTS["attention"].function, *args).cycles <= 0.8 * tritons.cycles
+
+
+def least_cycles(target, m, n, k):
+    """What the matrix units or memory alone would take over a float16 product."""
+    multiplying = m * n * k / TARGETS[target].rates.multiply_adds / TARGETS[target].compute_units
+    return max(multiplying, 2 * (m * k + n * k + m * n) / CHIPS[target].memory_bandwidth)
+
+
+@every_target
+@pytest.mark.parametrize(("m", "n", "k"), AWKWARD)
+def test_awkward_product(benchmark, m, n, k, target):
+    tritons, least = triton_model.best_product(target, m, n, k), least_cycles(target, m, n, k)
+    ours = _beside(benchmark, tritons, target, PRODUCTS["a@b.T"], *(rr.spec((x, k), rr.float16) for x in (m, n)))
+    print(f"{tritons.cycles / ours.cycles:.2f} times as fast as Triton; {ours.cycles / least:.2f} times the bound")
+    assert ours.cycles <= max(tritons.cycles / 1.5, 1.15 * least)

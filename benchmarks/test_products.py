@@ -7,16 +7,11 @@ import numpy as np
 import pytest
 
 import rocroller as rr
+from benchmarks.counterparts import AWKWARD
 from benchmarks.gpu import gpu_seconds, torch
 from benchmarks.peers.triton_kernels import gemm
 from tests.kernels.catalogue import attention, matmul
 
-AWKWARD = [
-    *((1, 4096, 4096), (16, 8192, 8192), (64, 14336, 4096), (128, 1280, 8192), (65536, 48, 256)),
-    *((256, 256, 65536), (128, 128, 131072), (512, 768, 32768), (64, 64, 16384), (1024, 1024, 16384)),
-    *((4097, 4097, 4097), (1000, 1000, 1000), (2047, 2049, 1023), (1024, 50257, 768), (333, 5555, 777)),
-    *((2304, 2304, 8192), (1536, 3072, 6144), (4352, 4352, 4096), (4608, 4608, 2048), (1152, 3840, 12288)),
-]
 LEAST_TERAFLOPS, LEAST_OF_CUBLAS, LEAST_AWKWARD_MEAN = 250, 0.95, 1.0
 functional = torch.nn.functional
 

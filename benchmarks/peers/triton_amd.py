@@ -15,6 +15,7 @@ class Case(NamedTuple):
     types: str
     constants: dict[str, int]
     options: dict[str, int]
+    ragged: tuple[int, ...] = ()  # the places of the integers that are not multiples of 16
 
 
 def _gemm(tile, waves):
@@ -38,13 +39,13 @@ def compile_case(case, target):
 
     Pointers and integers are declared multiples of 16, as Triton specialises them on typical arguments.
     The result's `asm["hsaco"]` takes `metadata.shared` bytes of dynamic LDS and two trailing null pointers."""
-    function, spelled, constants, options = CASES[case] if isinstance(case, str) else case
+    function, spelled, constants, options, ragged = CASES[case] if isinstance(case, str) else case
     types = spelled.split()
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
     attributes = {
         (position,): [["tt.divisibility", 16]] + ([["tt.pointer_range", 32]] if kind[0] == "*" else [])
         for position, kind in enumerate(types)
-        if kind != "fp32"
+        if kind != "fp32" and position not in ragged
     }
     source = ASTSource(function, signature, constants, attributes)
     with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope(), triton.knobs.compilation.scope():

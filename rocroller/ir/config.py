@@ -11,8 +11,11 @@ import numpy as np
 from rocroller.ir.errors import describe
 
 Scheduler = Literal["sequential", "round_robin", "random", "cooperative", "priority"]
+StreamK = Literal["off", "standard", "two_tile", "two_tile_dp_first"]
 Accuracy = Literal["exact", "fast"]
 LARGEST_WORKGROUP = 1024
+MOST_SHARERS = 1 << 16
+_CHOICES = {"stream_k": get_args(StreamK), "scheduler": get_args(Scheduler), "math": get_args(Accuracy)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,8 @@ class Config:
     tile: int | tuple[int, ...] | None = None  # the array level's tile; (m, n, k) for a product
     workgroup: int | tuple[int, ...] | None = None  # workitems, in up to three dimensions
     stages: int | None = None  # how many trips' loads a loop has in flight, the current one included
+    stream_k: StreamK | None = None
+    workgroups: int | None = None  # that share Stream-K's work
     scheduler: Scheduler | None = None
     seed: int = 0  # of the "random" scheduler
     math: Accuracy | None = None
@@ -33,13 +38,16 @@ class Config:
                 object.__setattr__(self, name, tuple(_count(name, size) for size in value))
             elif value is not None:
                 object.__setattr__(self, name, _count(name, value))
-        if self.stages is not None:
-            object.__setattr__(self, "stages", _count("stages", self.stages))
+        for name in ("stages", "workgroups"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _count(name, getattr(self, name)))
+        if (self.workgroups or 0) > MOST_SHARERS:
+            raise ValueError(describe(f"The option workgroups is at most {MOST_SHARERS}, not {self.workgroups}."))
         object.__setattr__(self, "seed", _count("seed", self.seed, least=0))
         if len(self.workgroup_shape) > 3 or prod(self.workgroup_shape) > LARGEST_WORKGROUP:
             limit = f"at most 3 dimensions and {LARGEST_WORKGROUP} workitems"
             raise ValueError(describe(f"A workgroup has {limit}, not {self.workgroup}."))
-        for name, choices in (("scheduler", get_args(Scheduler)), ("math", get_args(Accuracy))):
+        for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 listed = ", ".join(map(repr, choices))
                 raise ValueError(describe(f"The option {name} is one of {listed}, not {getattr(self, name)!r}."))

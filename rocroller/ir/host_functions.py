@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rocroller.ir.dtypes import BY_NAME
-from rocroller.ir.product_costs import best_product_plan
+from rocroller.ir.loop_costs import best_product_tile, best_sharing
 
 
 def division_shift(divisor: int) -> int:
@@ -44,7 +44,8 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "and": (lambda *conditions: functools.reduce(operator.and_, conditions), " and "),
     "division_multiplier": (division_multiplier, "division_multiplier({}, {})"),
     "division_shift": (division_shift, "division_shift({})"),
-    "best_product_plan": (best_product_plan, "best_product_plan({}, {}, {}, {}, {}, {}, {})"),
+    "best_product_tile": (best_product_tile, f"best_product_tile({', '.join(['{}'] * 11)})"),
+    "best_sharing": (best_sharing, f"best_sharing({', '.join(['{}'] * 9)})"),
     "bit_length": (lambda x: int(x).bit_length(), "int({}).bit_length()"),
     # Python's operators and conversions, on numbers of any type
     "add": (operator.add, "({} + {})"),
@@ -82,7 +83,8 @@ NAMESPACE: dict[str, Any] = {
     "nan": math.nan,
     "division_multiplier": division_multiplier,
     "division_shift": division_shift,
-    "best_product_plan": best_product_plan,
+    "best_product_tile": best_product_tile,
+    "best_sharing": best_sharing,
     **{f"as_{name}": dtype.type for name, dtype in BY_NAME.items()},
 }
 

@@ -161,7 +161,8 @@ BITCAST = _declare("bitcast", arity=1)  # the same bits; in a lane program, betw
 PARAMETER = _declare("parameter")  # stands in a region's `params`, or in a node's `results`
 CONSTANT = _declare("constant", attributes="value")  # a Python number, in every element
 NUMBER = _declare("number", attributes="value")  # an expression, evaluated at each element and converted
-BIND = _declare("bind", attributes="variable")  # (integer scalar): lets later expressions use its value
+# (integer scalar): lets later expressions use its value. With `stop` and `step`, it is a multiple of step up to stop.
+BIND = _declare("bind", attributes="variable")
 VIEW = _declare("view", attributes="index when")  # (x): x[index]; unspecified where `when` is false
 DOT = _declare("dot")  # (a, b, c): a @ b + c, in c's type; all three have the same leading axes
 

@@ -80,6 +80,14 @@ class BankPhases(NamedTuple):
     groups: tuple[tuple[int, ...], ...]
 
 
+class Rates(NamedTuple):
+    """What the chip can do in a cycle, for choosing tiles."""
+
+    multiply_adds: int  # of 16-bit floats, on a compute unit
+    load_bytes: int  # that reach a compute unit
+    memory_bytes: int  # to or from memory, for the whole chip
+
+
 def lanes_in_runs(wave: int, run: int) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(range(first, first + run)) for first in range(0, wave, run))
 
@@ -89,6 +97,7 @@ class Target:
     name: str
     wave: int  # lanes
     compute_units: int
+    rates: Rates
     shared_bytes: int  # that a workgroup may use
     lane_registers: int  # 32-bit registers that one lane may use
     unit_registers: int  # those of all the lanes on a compute unit
@@ -101,6 +110,7 @@ class Target:
     casts: frozenset[tuple[DType, DType]]  # from, to
     atomics: frozenset[tuple[str, DType]]
     group_instructions: tuple[GroupInstruction, ...] = ()
+    chiplets: int = 1  # each has its own L2 cache, and workgroups are dealt to them in turn
     largest_cluster: int = 1  # of workgroups that run together and can read each other's shared memory
     has_copy_engine: bool = False  # that fetches a box of a TensorMap into shared memory
 

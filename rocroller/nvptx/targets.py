@@ -15,6 +15,7 @@ from rocroller.ir.target import (
     BankPhases,
     GroupInstruction,
     MatrixInstruction,
+    Rates,
     SharedRead,
     Target,
     lanes_in_runs,
@@ -62,6 +63,7 @@ _SM_80 = Target(
     name="sm_80",
     wave=WAVE,
     compute_units=108,
+    rates=Rates(1024, 32, 1400),
     shared_bytes=99 << 10,  # what every GPU that runs this code has
     lane_registers=255,
     unit_registers=64 << 10,
@@ -85,6 +87,7 @@ _SM_90 = replace(
     _SM_80,
     name="sm_90",
     compute_units=132,
+    rates=Rates(2048, 32, 1750),
     shared_bytes=227 << 10,
     group_instructions=tuple(
         GroupInstruction("wgmma.mma_async.sync.aligned", operand, 4 * WAVE, 64, 256, 16, _mma(operand, 16, 16))

@@ -42,7 +42,7 @@ class Indices:
             if node.op is ops.GRID:
                 bounds = zip(node.attrs["stops"], node.attrs["steps"], strict=True)
                 self.ranges.update(zip(node.attrs["variables"], bounds, strict=True))
-            elif node.op is ops.LOOP:
+            elif node.op is ops.LOOP or (node.op is ops.BIND and "stop" in node.attrs):
                 self.ranges[node.attrs["variable"]] = node.attrs["stop"], node.attrs["step"]
             elif node.op is ops.BIND:
                 self.bound[node.attrs["variable"]] = node.args[0]

@@ -16,6 +16,7 @@ from rocroller.passes.context import Context
 
 _WORKERS_PER_UNIT = 8
 _BAND = 8  # rows of tiles that a product finishes together, so that its operands stay in the L2 cache
+_CHIPLET_RUN = 32  # tiles: about one for each of a chiplet's compute units
 
 
 def tile_counts(grid: Node) -> list[Index]:
@@ -23,11 +24,24 @@ def tile_counts(grid: Node) -> list[Index]:
     return [expr.cdiv(expr.maximum(stop, 0), step) for stop, step in bounds]
 
 
+def by_chiplet(workgroup: Index, count: Index, chiplets: int) -> Index:
+    """Renumber workgroups, which are dealt to the chiplets in turn, so that each chiplet has runs of neighbours."""
+    if chiplets == 1:
+        return workgroup
+    span = chiplets * _CHIPLET_RUN
+    first, chiplet, turn = workgroup // span * span, workgroup % chiplets, workgroup % span // chiplets
+    dealt = expr.maximum(expr.minimum(count - first, span), 0)
+    return first + chiplet * (dealt // chiplets) + expr.minimum(chiplet, dealt % chiplets) + turn
+
+
+def has_product(grid: Node) -> bool:
+    return any(node.op is ops.DOT for node in grid.regions[0].walk())
+
+
 def tile_starts(grid: Node, number: Index) -> list[Index]:
     """The values of a grid's variables in its tile of this number."""
     counts = tile_counts(grid)
-    banded = len(counts) > 1 and 1 not in grid.attrs["steps"][-2:]
-    banded = banded and any(node.op is ops.DOT for node in grid.regions[0].walk())
+    banded = len(counts) > 1 and 1 not in grid.attrs["steps"][-2:] and has_product(grid)
     sizes = [*counts[:-2], counts[-2] * counts[-1]] if banded else counts
     names = tuple(f"tile{axis}" for axis in range(len(sizes)))
     order = CoordinateGraph((Split(("number",), names[::-1], tuple(sizes[::-1])),), names)

@@ -20,6 +20,7 @@ from rocroller.passes.products import accumulate_in_products, unbatch_products
 from rocroller.passes.shared_memory import allocate_shared
 from rocroller.passes.simplify import drop_dead_nodes, simplify
 from rocroller.passes.specialise import specialise_strides
+from rocroller.passes.stream_k.streaming import stream_sums
 from rocroller.passes.tiling import choose_tiles
 
 PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
@@ -33,6 +34,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     drop_ragged_trips,
     simplify,
     accumulate_in_products,
+    stream_sums,
     separate_edges,
     assign_layouts,
     expand_elementwise,

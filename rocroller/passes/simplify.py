@@ -129,7 +129,11 @@ class _Simplifier(Rewriter):
 
 def drop_dead_nodes(program: Program, context: Context) -> Program:
     """Drop what no write depends on."""
-    return replace(program, body=_live_part(program.body, set(), set()))
+    return replace(program, body=live_part(program.body))
+
+
+def live_part(region: Region) -> Region:
+    return _live_part(region, set(), set())
 
 
 def _live_part(region: Region, live: set[Node], variables: set[Var]) -> Region:

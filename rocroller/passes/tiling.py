@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import ExpressionRewriter
 from rocroller.ir.dtypes import DType
 from rocroller.ir.expr import Index, Var
+from rocroller.ir.loop_costs import TILES, depth_of
 from rocroller.ir.nodes import Buffer, Node, Program
-from rocroller.ir.product_costs import TILES
 from rocroller.passes.context import Context
 
 WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
@@ -48,26 +48,22 @@ def _at_most(extent: Index, limit: int, context: Context) -> bool:
     return facts.is_host(extent) and facts.prefers(expr.at_most(extent, limit), f"{extent} is at most {limit}")
 
 
-class ProductTile(NamedTuple):
-    sizes: tuple[int, int, int]  # m, n, k
-    splits: bool  # workgroups share k
-
-
 def product_tile(
-    extents: Sequence[Index], batches: Index, operand: DType, products: int, may_split: bool, context: Context
-) -> ProductTile:
-    """The tile that the model finds fastest for an (m, n, k) product, where several products share the registers."""
-    target, facts = context.target, context.facts
+    extents: Sequence[Index], batches: Index, operand: DType, products: int, context: Context
+) -> tuple[int, int, int]:
+    """The (m, n, k) tile that the model finds fastest, where several products share the registers."""
+    target, facts, itemsize = context.target, context.facts, operand.itemsize
     is_native = any(instruction.operand == operand for instruction in target.matrix_instructions)
-    depth = _DEPTH_BYTES // operand.itemsize if is_native else _SCALAR_DEPTH
-    largest = target.unit_registers // 2 // products // max(operand.itemsize // 2, 1) if is_native else _SCALAR_AREA
+    largest = target.unit_registers // 2 // products // max(itemsize // 2, 1) if is_native else _SCALAR_AREA
+    may_share = int(products == 1 and context.config.stream_k != "off")
     known = [x if facts.is_host(x) else _LONG for x in (*extents, batches)]
-    plan = expr.call("best_product_plan", *known, target.compute_units, max(largest, _SCALAR_AREA), int(may_split))
+    chip = target.compute_units, *target.rates
+    plan = expr.call("best_product_tile", *known, itemsize, max(largest, _SCALAR_AREA), may_share, *chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
-    rows, columns = TILES[choice // 2]
-    sizes = shrunk(rows, context, 16, 2, 1), shrunk(columns, context, 16, 2), shrunk(depth, context, min(depth, 16), 3)
-    return ProductTile(sizes, bool(choice % 2))
+    rows, columns = TILES[choice]
+    depth = depth_of(rows, columns, itemsize) if is_native else _SCALAR_DEPTH
+    return shrunk(rows, context, 16, 2, 1), shrunk(columns, context, 16, 2), shrunk(depth, context, min(depth, 16), 3)
 
 
 def streaming_budget(itemsize: int, context: Context) -> int:
@@ -149,9 +145,10 @@ def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) ->
         operand, count = product.args[0].dtype, len(products)
         if count > 1:  # chained products keep whole rows in each wave, so only the rows are the model's to choose
             lengths[1:] = _CHAINED_ROWS, _LONG
-        rows, columns, depth = product_tile(lengths, batches, operand, count, False, context).sizes
+        rows, columns, depth = product_tile(lengths, batches, operand, count, context)
         if count > 1:
-            rows, columns = min(rows, _CHAINED_ROWS), depth
+            rows, columns = min(next_power_of_two(rows), _CHAINED_ROWS), _DEPTH_BYTES // operand.itemsize
+            depth = columns
         for size, choice in ((m, rows), (n, columns), (k, depth)):
             if (variable := open_in(size)) is not None:
                 chosen[variable] = choice

@@ -93,7 +93,7 @@ def test_accumulators_stay_in_place(checked, target, side):
 
 @pytest.mark.parametrize("trips", [0, 1, 3])
 def test_a_trip_starts_with_products_that_the_one_before_left(checked, trips):
-    assert "mfma" in mnemonics(checked(product_loop("gfx942", 4, 4, trips)), in_loop=True)[0]
+    assert "mfma" in mnemonics(checked(product_loop("gfx942", 8, 8, trips)), in_loop=True)[0]
 
 
 def test_a_trip_waits_as_the_steady_state_does_although_the_first_loads_came_in_another_order(checked):
@@ -119,7 +119,8 @@ def test_neighbouring_floats_share_an_instruction(checked, target):
     x, y = (lanes.input(np.arange(256, dtype=F32).reshape(64, 4).view(U32)) for _ in range(2))
     scale = lanes.scalar(3, F32)
     sums = [lanes.apply(ops.FMA, lanes.extract(x, n, F32), scale, lanes.extract(y, n, F32)) for n in range(4)]
-    lanes.output(lanes.vector(*[lanes.apply(ops.SUBTRACT, 0.5, each) for each in sums]))
+    half = lanes.constant(0.5, F32)
+    lanes.output(lanes.vector(*[lanes.apply(ops.SUBTRACT, half, each) for each in sums]))
     arithmetic = [name for name in mnemonics(checked(lanes)) if "f32" in name or name.startswith("v_mov")]
     assert sorted(arithmetic) == ["v_pk_add_f32"] * 2 + ["v_pk_fma_f32"] * 2
 

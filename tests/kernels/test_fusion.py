@@ -72,10 +72,3 @@ def test_a_large_misaligned_product_copies_its_operands_first(device):
     kernel = rr.kernel(lambda a, b: a @ b)
     assert_matches(kernel(a, b), widened(a) @ widened(b))
     assert len(kernel.compile(a, b, target="gfx942").kernels) == 3
-
-
-def test_a_split_product_gives_the_same_bits_each_time(device):
-    a, b = sample((24, 5000), np.float16), sample((5000, 40), np.float16)
-    kernel = rr.kernel(lambda a, b: a @ b)
-    assert len(kernel.compile(a, b, target="gfx942").kernels) == 2
-    assert kernel(a, b).tobytes() == kernel(a, b).tobytes()

@@ -10,7 +10,6 @@ from math import prod
 from rocroller.ir import expr, ops
 from rocroller.ir.errors import describe
 from rocroller.ir.expr import Expr, Index
-from rocroller.ir.product_costs import SHORTEST_PART
 from rocroller.passes import tiling
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.context import Context
@@ -193,30 +192,14 @@ def _product_tiling(kernel: Fused, context: Context) -> Tiling:
     products = [term for term in kernel.terms if term.op is ops.DOT]
     extents = [1 if axis is None else kernel.extents[axis] for axis in (m, n, products[0].attrs["axis"])]
     batches = expr.product(kernel.extents[axis] for axis in batch)
-    tile, splits = context.config.tile_shape, False
+    tile = context.config.tile_shape
     if not tile:
         operand = max((term.node.args[0].dtype for term in products), key=lambda dtype: dtype.itemsize)
-        tile, splits = tiling.product_tile(extents, batches, operand, len(products), len(products) == 1, context)
+        tile = tiling.product_tile(extents, batches, operand, len(products), context)
     elif len(tile) != 3:
         cause = f"The option tile is (m, n, k) for a matrix product, not {context.config.tile}."
         raise ValueError(describe(cause, products[0].node.line))
     for term in products:
         sizes = zip((m, n, term.attrs["axis"]), tile, strict=True)
         result.sizes |= {axis: size for axis, size in sizes if axis is not None}
-    if splits:
-        _split_product(kernel, result, products[0].attrs["axis"], context)
     return result
-
-
-def _split_product(kernel: Fused, chosen: Tiling, k: int, context: Context) -> None:
-    """Share k among as many workgroups as fill the GPU once."""
-    facts, step, depth = context.facts, chosen.sizes[k], kernel.extents[k]
-    tiles = expr.product(expr.cdiv(kernel.extents[axis], chosen.sizes[axis]) for axis in chosen.parallel)
-    parts = expr.maximum(
-        expr.minimum(context.target.compute_units // expr.maximum(tiles, 1), depth // SHORTEST_PART), 1
-    )
-    chosen.split = k, expr.maximum(expr.cdiv(expr.cdiv(depth, step), parts), 1) * step
-    at_once = next((n for n in (2, 8) if facts.prefers(expr.at_most(parts, n), f"k has at most {n} parts")), 32)
-    axes = chosen.parallel[::-1]
-    sizes = tiling.streaming_tile([kernel.extents[x] for x in axes], 1, max(_LOOP_TILE // at_once // 2, 1), context)
-    chosen.combining = Tiling(dict(zip(axes, sizes, strict=True)) | {k: at_once}, chosen.parallel, split=chosen.split)

@@ -12,7 +12,7 @@ from rocroller.ir import expr, ops
 from rocroller.ir.builder import Builder, Rewriter
 from rocroller.ir.dtypes import DType, bool_
 from rocroller.ir.expr import Index, Var
-from rocroller.ir.nodes import Buffer, Node, Region, Shape, parameter, parameters_like
+from rocroller.ir.nodes import Buffer, Node, Region, Shape, parameters_like
 from rocroller.passes.fusion.axes import Tiling
 from rocroller.passes.fusion.partition import Fused, Term
 from rocroller.passes.tiling import next_power_of_two
@@ -189,8 +189,6 @@ class Emitter:
     def product(self, term: Term) -> Node:
         assert self.kernel.product is not None
         (m, n), k, (a, b, c) = self.kernel.product, term.attrs["axis"], term.operands
-        if term in self.partials:
-            return self.add_parts(term)
 
         def matrix(operand: Term, *axes: int | None) -> Node:
             return self.keep_axes(self.spread(operand, axes), axes)
@@ -200,24 +198,7 @@ class Emitter:
             self.b.line = term.node.line
             return [self.b.emit(ops.DOT, operands, total.dtype, total.shape)]
 
-        initial = matrix(c, m, n)
-        if self.part is not None:
-            initial = self.b.constant(0, initial.dtype, initial.shape)
-        return self.all_axes(self.loop([k], [a, b], [initial], trip)[0], (m, n))
-
-    def add_parts(self, term: Term) -> Node:
-        b, k, (buffer,) = self.b, term.attrs["axis"], self.partials[term]
-        variable, place, step = self.surroundings.variable(), self.axes.index(k), self.tiling.sizes[k]
-        initial = self.spread(term.operands[2], self.tiling.parallel)
-        shape = (*initial.shape[:place], tile_size(variable, self.part_count, step), *initial.shape[place + 1 :])
-        addition = b.record([parameter(buffer.dtype) for _ in range(2)], lambda x, y: [b.apply(ops.ADD, x, y)])
-
-        def trip(total: Node) -> Values:
-            parts = b.load(buffer, shape, self.partial_offset(buffer, variable + expr.position(place)))
-            (added,) = b.reduce([parts], (place,), addition, (0,))
-            return [b.apply(ops.ADD, total, self.all_axes(added, [axis for axis in self.axes if axis != k]))]
-
-        return b.loop(variable, self.part_count, step, [initial], trip)[0]
+        return self.all_axes(self.loop([k], [a, b], [matrix(c, m, n)], trip)[0], (m, n))
 
     # Reductions and scans
 
@@ -314,7 +295,7 @@ class Emitter:
 
     def store_partials(self, term: Term) -> None:
         assert self.part is not None
-        values = [self.product(term)] if term.op is ops.DOT else self.fold_rows(term)
+        values = self.fold_rows(term)
         shape = self.part_count, *(self.kernel.extents[axis] for axis in self.tiling.parallel)
         self.partials[term] = [self.surroundings.temporary(value.dtype, shape) for value in values]
         for buffer, value in zip(self.partials[term], values, strict=True):

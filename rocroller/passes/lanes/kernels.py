@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 
 from rocroller.ir import expr, ops
-from rocroller.ir.dtypes import int64
+from rocroller.ir.dtypes import int32, int64
+from rocroller.ir.expr import Var
 from rocroller.ir.nodes import Buffer, Node, Program, Region
 from rocroller.ir.plan import Launch, Scalar, TensorMap
 from rocroller.passes.accesses import Indices
 from rocroller.passes.aliasing import written_by
 from rocroller.passes.context import Context
-from rocroller.passes.grids import map_kernels, tile_counts, tile_starts
+from rocroller.passes.grids import by_chiplet, has_product, map_kernels, tile_counts, tile_starts
 from rocroller.passes.lanes.graph import LaneBuilder
 from rocroller.passes.lanes.indices import IndexLowering
 from rocroller.passes.lanes.tiles import TileLowering
@@ -37,8 +38,12 @@ def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
     b.line = grid.line
     index = IndexLowering(b, indices, team)
     index.variables |= {variable: b.number(variable, int64) for variable in indices.ranges}  # host loops' stay so
+    count, tile = expr.product(tile_counts(grid)), index.tile
+    if has_product(grid) and "keeps_order" not in grid.attrs and context.target.chiplets > 1:
+        tile = Var("tile", 0, 2**31 - 2)
+        index.variables[tile] = index.value(by_chiplet(index.tile, count, context.target.chiplets), int32)
     for variable, start, step in zip(
-        grid.attrs["variables"], tile_starts(grid, index.tile), grid.attrs["steps"], strict=True
+        grid.attrs["variables"], tile_starts(grid, tile), grid.attrs["steps"], strict=True
     ):
         dtype = index.type_for(variable)
         index.variables[variable] = b.pure(
@@ -50,7 +55,7 @@ def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
     region, arguments = b.region, _take_arguments(b.region)
     launch = Launch(
         kernel=name,
-        workgroups=expr.product(tile_counts(grid)) * team.cluster,
+        workgroups=count * team.cluster,
         workgroup=team.workgroup,
         cluster=team.cluster,
         arguments=arguments,

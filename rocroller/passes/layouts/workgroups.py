@@ -41,7 +41,8 @@ def choose_team(tiles: Sequence[Node], may_cluster: bool, context: Context) -> T
             f"A tile of shape {largest.sizes} is too large for {target.name}, "
             f"whose compute units have {target.unit_registers} registers each."
         )
-        raise ResourceError.at(cause, largest.line, "use smaller tiles, or loop over this one with rr.tiles")
+        line = next((tile.line for tile in tiles if tile.line and tile.sizes == largest.sizes), None)
+        raise ResourceError.at(cause, line, "use smaller tiles, or loop over this one with rr.tiles")
     if context.config.workgroup_shape:
         return Team(prod(context.config.workgroup_shape))
     if cluster > 1:
