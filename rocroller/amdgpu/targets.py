@@ -102,6 +102,7 @@ _GFX950 = replace(
     _GFX942,
     name="gfx950",
     compute_units=256,
+    has_direct_copies=True,
     rates=Rates(2048, 44, 3333),
     shared_bytes=160 << 10,
     matrix_instructions=_matrix_instructions(32, 64),

@@ -173,6 +173,10 @@ class Evaluator:
     def _fill(self, node: Node, ring: list[Array], tile: Array) -> None:
         ring[0] = tile
 
+    def _copy(self, node: Node, ring: list[Array]) -> None:
+        if not node.attrs["piece"]:
+            ring[self.host(node.attrs["trip"]) % len(ring)] = self._load(node)
+
     def _stage(self, node: Node, ring: list[Array]) -> Array:
         stage: Array = ring[self.host(node.attrs["trip"]) % len(ring)]
         return stage[tuple(map(slice, self.sizes(node.shape)))]

@@ -183,5 +183,10 @@ class _Workgroup(Evaluator):
     def _cluster_load(self, node: Node, address: Array, owner: Array) -> Array:
         return _as_value(self.shared.load(*self.shared_access(node, address, 4, owner)), node)
 
+    def _global_to_shared(self, node: Node, *args: Array) -> None:
+        memory, offsets, active = self.global_access(node, 16, args[:3])
+        place = self.shared_access(node.with_attrs(immediate=0), args[3] + args[4], 16)
+        self.shared.store(*place, _items(memory.load(offsets, active), dtypes.uint8))
+
     def _shared_store(self, node: Node, address: Array, value: Array) -> None:
         self.shared.store(*self.shared_access(node, address, _size_in_bytes(node.args[1])), _items(value, dtypes.uint8))

@@ -44,7 +44,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "and": (lambda *conditions: functools.reduce(operator.and_, conditions), " and "),
     "division_multiplier": (division_multiplier, "division_multiplier({}, {})"),
     "division_shift": (division_shift, "division_shift({})"),
-    "best_product_tile": (best_product_tile, f"best_product_tile({', '.join(['{}'] * 11)})"),
+    "best_product_tile": (best_product_tile, f"best_product_tile({', '.join(['{}'] * 12)})"),
     "best_sharing": (best_sharing, f"best_sharing({', '.join(['{}'] * 9)})"),
     "bit_length": (lambda x: int(x).bit_length(), "int({}).bit_length()"),
     # Python's operators and conversions, on numbers of any type

@@ -180,6 +180,20 @@ class Arrangement:
     def offset(self, index: Sequence[Any]) -> Any:
         return self.graph(dict(zip(axis_names(len(self.shape)), index, strict=True)))[0]
 
+    def element_at(self, offset: Any) -> list[Any]:
+        """The reverse of `offset`. Past the end it gives an index that is outside the shape."""
+        length = self.shape[self.order[0]]
+        along, row = offset % length, offset // length
+        if self.periods:
+            rows, place = self.size // length, offset // self.chunk % self.phases
+            row = offset // self.span % rows
+            for period in self.periods:
+                place ^= row // period % self.phases
+            along = offset % self.chunk + place * self.chunk + offset // (self.span * rows) * self.span
+        names = tuple(axis_names(len(self.shape))[axis] for axis in self.order)
+        split = Split(("row",), names[1:], tuple(self.shape[axis] for axis in self.order[1:]))
+        return list(CoordinateGraph((split,), axis_names(len(self.shape)))({"row": row, names[0]: along}))
+
     def swizzled(self, offset: Any) -> Any:
         """Where the swizzle moves the element that would otherwise be at this offset."""
         row, along = divmod(offset, self.shape[self.order[0]])

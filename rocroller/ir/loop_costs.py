@@ -1,26 +1,36 @@
-"""A model of the time of a grid with a sum loop, which chooses a product's tile and how workgroups share its trips.
+"""A model of the time of a grid with a sum loop. It chooses a product's tile, and how workgroups share the trips.
 
-It runs on the host at compile time, and again in guards, so it takes plain numbers. Times are in cycles."""
+It runs on the host at compile time, and again in guards, so it takes plain numbers. Times are in cycles, and the
+constants are fitted to the AMD cycle model."""
 
 from __future__ import annotations
 
 from functools import lru_cache
+from math import gcd, inf
 from typing import NamedTuple
 
-_SIDES = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-TILES = tuple((rows, columns) for rows in _SIDES for columns in _SIDES)
+_SIDES = (256, 224, 192, 160, 128, 96, 64, 48, 32, 16)
+_COMMON_TILES = ((256, 256), (128, 256), (128, 128), (64, 64), (16, 64), (64, 16), (16, 16))
 
-# Plans: 0 leaves every tile whole. EVEN gives each compute unit an equal share of the last round's trips. The others cut
-# that round's tiles into equal parts, for up to this many quarters of a workgroup on each compute unit.
-EVEN, QUARTERS = 1, {2: 1, 3: 4, 4: 8}
+
+def _suits_waves(rows: int, columns: int) -> bool:
+    """Whether a workgroup's waves can have equal parts of it."""
+    return gcd(rows // 16, 4) * gcd(columns // 16, 4) >= (8 if rows * columns >= 128 * 160 else 4)
+
+
+TILES = tuple(dict.fromkeys([*_COMMON_TILES, *((m, n) for m in _SIDES for n in _SIDES if _suits_waves(m, n))]))
+
+# Plans of sharing. 0 leaves every tile whole. EVEN gives each compute unit an equal share of the last round's trips.
+# The others cut that round's tiles into equal parts, for up to so many quarters of a workgroup on each compute unit.
+EVEN, QUARTERS = 1, {2: 1, 3: 4}
 SHORTEST_PART = 2  # trips
 
 _RELATIVE_RATES = {1: 2.0, 2: 1.0, 4: 0.125, 8: 0.125}  # of multiplying, by the operands' item size
-_TRIP_BYTES, _SHORTEST_ROW_BYTES, _LONGEST_ROW_BYTES = 32 << 10, 128, 512
-_PER_TRIP = 100
-_LATENCY = 1000
-_LAUNCH = 4000
+_TRIP_BYTES, _SHORTEST_ROW_BYTES, _LONGEST_ROW_BYTES = 32 << 10, 128, 256
+_PER_TRIP, _LATENCY, _LAUNCH = 110, 1000, 3000
+_LOADS_TAKE, _MOST_AHEAD = 1750, 3
 _SKEW = 1.05  # workgroups at different depths share less of the cache
+_UNCOMMON_FACTOR, _UNCOMMON_CYCLES = 1.02, 1000  # another tile means another compile, so it must win clearly
 
 
 class Trip(NamedTuple):
@@ -37,10 +47,19 @@ def multiplying_cycles(multiply_adds: int, itemsize: int, rate: int) -> int:
     return int(multiply_adds / (rate * _RELATIVE_RATES[itemsize]))
 
 
+def trips_ahead(trip: Trip, load_rate: int) -> int:
+    """How many trips before their use a lone workgroup must start its loads."""
+    return min(_cdiv(_LOADS_TAKE, max(trip.multiplying, trip.loaded // load_rate, 1)), _MOST_AHEAD)
+
+
 def depth_of(rows: int, columns: int, itemsize: int) -> int:
     """A tile's length along k: whole cache lines, and enough of them to keep memory busy."""
-    row_bytes = 1 << max(_TRIP_BYTES // (rows + columns), 1).bit_length() - 1
-    return min(max(row_bytes, _SHORTEST_ROW_BYTES), _LONGEST_ROW_BYTES) // itemsize
+    is_small = (rows + columns) * _LONGEST_ROW_BYTES <= _TRIP_BYTES
+    return (_LONGEST_ROW_BYTES if is_small else _SHORTEST_ROW_BYTES) // itemsize
+
+
+def _trip_time(trip: Trip, load_rate: int) -> float:
+    return max(trip.multiplying, trip.loaded / load_rate) + _PER_TRIP
 
 
 def _times(
@@ -53,26 +72,25 @@ def _times(
     memory_rate: int,
     least: float = 0,
 ) -> dict[int, float]:
-    each = max(trip.multiplying, trip.loaded / load_rate) + _PER_TRIP
-    storing = trip.summed * units / memory_rate
-
-    def rounds(count: int, length: float, ending: float) -> float:
-        return max(count * (length * each + ending), length * _LATENCY * (count > 0))
-
-    times = {0: max(rounds(_cdiv(tiles, units), trips, storing / 2), least) + 2 * _LATENCY}
-    whole, rest = rounds(tiles // units, trips, storing / 2), tiles % units
+    """By plan. `least` is what memory takes to deliver the operands."""
+    each, (rounds, rest) = _trip_time(trip, load_rate), divmod(tiles, units)
+    lone, moving = max(each, _LOADS_TAKE / _MOST_AHEAD), trip.summed / memory_rate
+    ends = 3 * _LATENCY + max(trip.summed / 2 / load_rate, moving / 2 * min(tiles, units))  # of a tile
+    hidden = ends * (trip.loaded <= _TRIP_BYTES)  # where two workgroups fit on a compute unit
+    whole = rounds * (trips * each + ends - hidden)
+    times = {0: max(whole + (rest > 0) * (trips * (each if rounds else lone) + ends - hidden), least) + hidden}
 
     def shared(making: float, partials: int) -> float:
-        traffic = partials * trip.summed / memory_rate
-        adding = traffic + rest * trip.summed / 2 / memory_rate
-        adding = adding if is_separable else max(adding, partials / rest * max(trip.summed / load_rate, _LATENCY))
-        return max(whole + making, least) + traffic + adding + 4 * _LATENCY + _LAUNCH
+        adding = (partials + rest / 2) * moving
+        if not is_separable:
+            adding = max(adding, partials / rest * max(trip.summed / load_rate, _LATENCY))
+        return max(whole + making, least) + partials * moving + adding + 6 * _LATENCY + _LAUNCH
 
     if rest:
-        times[EVEN] = shared(rounds(1, _cdiv(rest * trips, units), 2 * _LATENCY) * _SKEW, units + rest)
+        times[EVEN] = shared(_cdiv(rest * trips, units) * lone * _SKEW + 3 * _LATENCY, units + rest)
         for plan, quarters in QUARTERS.items():
             if (parts := min(units * quarters // 4 // rest, trips // SHORTEST_PART)) > 1:
-                times[plan] = shared(rounds(_cdiv(rest * parts, units), _cdiv(trips, parts), 0), rest * parts)
+                times[plan] = shared(_cdiv(trips, parts) * lone, rest * parts)
     return times
 
 
@@ -85,16 +103,21 @@ def best_sharing(tiles: int, trips: int, multiplying: int, loaded: int, summed: 
 
 @lru_cache(maxsize=1024)
 def best_product_tile(
-    m: int, n: int, k: int, batches: int, itemsize: int, largest: int, may_share: int, units: int, *rates: int
+    m: int, n: int, k: int, batches: int, itemsize: int, largest: int, row_step: int, may_share: int, *chip: int
 ) -> int:
-    """The fastest tile's place in TILES. `largest` bounds its area."""
-    costs = {}
-    least = batches * (m + n) * k * itemsize / rates[2]
+    """The fastest tile's place in TILES. `largest` bounds its area. A tall tile's rows are a multiple of `row_step`."""
+    units, multiply_rate, load_rate, memory_rate = chip
+    best, fastest, least = 0, inf, batches * (m + n) * k * itemsize / memory_rate
     for place, (rows, columns) in enumerate(TILES):
-        if rows * columns <= largest:
-            tiles, depth = max(batches * _cdiv(m, rows) * _cdiv(n, columns), 1), depth_of(rows, columns, itemsize)
-            cycles = multiplying_cycles(rows * columns * depth, itemsize, rates[0])
-            trip = Trip(cycles, (rows + columns) * depth * itemsize, rows * columns * max(itemsize, 4))
-            times = _times(tiles, max(_cdiv(k, depth), 1), trip, 1, units, *rates[1:], least)
-            costs[place] = min(times.values()) if may_share else times[0]
-    return min(costs, key=costs.__getitem__)
+        if rows * columns > largest or (rows % row_step and 2 * rows > row_step):
+            continue
+        tiles, depth = max(batches * _cdiv(m, rows) * _cdiv(n, columns), 1), depth_of(rows, columns, itemsize)
+        trips, cycles = max(_cdiv(k, depth), 1), multiplying_cycles(rows * columns * depth, itemsize, multiply_rate)
+        trip = Trip(cycles, (rows + columns) * depth * itemsize, rows * columns * max(itemsize, 4))
+        if tiles * trips * _trip_time(trip, load_rate) / units < fastest:
+            times = _times(tiles, trips, trip, 1, units, load_rate, memory_rate, least)
+            time = min(times.values()) if may_share else times[0]
+            time = time if place < len(_COMMON_TILES) else time * _UNCOMMON_FACTOR + _UNCOMMON_CYCLES
+            if time < fastest:
+                best, fastest = place, time
+    return best

@@ -194,11 +194,14 @@ FILL_PADDING = _declare("fill_padding", attributes="axis")  # (tile): with zeros
 BARRIER = _declare("barrier", Effect.WRITES, "orders_global")  # shared accesses are ordered; global ones on request
 
 # A ring holds copies of one tile for `stages` trips of a loop. The pass that makes it places its writes' barriers.
-RING = _declare("ring", Effect.READS, "arrangement stages has_signals shared_bytes")
+RING = _declare("ring", Effect.READS, "arrangement stages stage_bytes has_signals shared_bytes")
 STAGE = _declare("stage", Effect.READS, "trip arrangement")  # (ring): that trip's copy, once it has arrived
 FILL = _declare("fill", Effect.WRITES)  # (ring of one stage, tile)
 FETCH = _declare("fetch", Effect.WRITES, "trip buffer array index when")  # (ring): the box of a TensorMap at an index
-CLOSE = _declare("close", Effect.WRITES)  # (*rings with signals): nothing more will be fetched
+# (ring): starts to copy a piece of what a LOAD would give, one vector for each thread. A BARRIER with `pending` waits
+# until no more than so many pieces, which make so many groups, are still on their way.
+COPY = _declare("copy", Effect.WRITES, "trip buffer offset when piece ends_group")
+CLOSE = _declare("close", Effect.WRITES)  # (*rings): nothing more will be fetched
 AWAIT_PRODUCTS = _declare("await_products", Effect.WRITES, "pending")  # all but the latest few deferred DOTs are done
 
 # The lane program: one lane's scalars, and vectors of shape (n,) of 32-bit words. Also there: CONSTANT, the primitive
@@ -225,6 +228,8 @@ GLOBAL_STORE = _declare("global_store", Effect.WRITES, "buffer immediate")  # (u
 GLOBAL_ATOMIC = _declare("global_atomic", Effect.WRITES, "buffer immediate kind")  # (the same, then expected for cas)
 SHARED_LOAD = _declare("shared_load", Effect.READS, "immediate instruction")  # (int32 address); a SharedRead or None
 SHARED_STORE = _declare("shared_store", Effect.WRITES, "immediate")  # (int32 address, value)
+# (uniform, varying, active, address, 16 * the workitem's id): starts to move 16 bytes, or zeros, to the last two's sum
+GLOBAL_TO_SHARED = _declare("global_to_shared", Effect.WRITES, "buffer immediate ends_group")
 
 # For targets with clusters, a group instruction or a copy engine. An operand in shared memory is an int32 address.
 CLUSTER_LOAD = _declare(

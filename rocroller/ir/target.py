@@ -112,6 +112,7 @@ class Target:
     group_instructions: tuple[GroupInstruction, ...] = ()
     chiplets: int = 1  # each has its own L2 cache, and workgroups are dealt to them in turn
     largest_cluster: int = 1  # of workgroups that run together and can read each other's shared memory
+    has_direct_copies: bool = False  # of a vector from global to shared memory, in the background
     has_copy_engine: bool = False  # that fetches a box of a TensorMap into shared memory
 
     def __repr__(self) -> str:

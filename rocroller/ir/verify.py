@@ -87,7 +87,7 @@ _RULES: dict[ops.Op, Callable[[Node], bool]] = {
     **dict.fromkeys((ops.VIEW, ops.FROM_SHARED), _view),
     **dict.fromkeys((ops.REDUCE, ops.SCAN), _combining),
     **dict.fromkeys((ops.LOOP, ops.WHILE), _looping),
-    **dict.fromkeys((ops.GLOBAL_LOAD, ops.GLOBAL_STORE, ops.GLOBAL_ATOMIC), _global_access),
+    **dict.fromkeys((ops.GLOBAL_LOAD, ops.GLOBAL_STORE, ops.GLOBAL_ATOMIC, ops.GLOBAL_TO_SHARED), _global_access),
     ops.DOT: _dot,
     ops.BRANCH: _branch,
     ops.BIND: lambda node: node.args[0].dtype in dtypes.INTEGERS and not node.args[0].shape,

@@ -176,6 +176,8 @@ class KernelPrinter:
         self.lines.append(f"shfl.sync.{mode}.b32 {self.define(node)}, {self.of(node.args[0])}, {lane}, 31, {members};")
 
     def _barrier(self, node: Node) -> None:
+        if "pending" in node.attrs:
+            self.lines.append(f"cp.async.wait_group {node.attrs['pending'][1]};")
         self.lines.append("bar.sync 0;")
 
     # Memory
@@ -244,6 +246,13 @@ class KernelPrinter:
     def _shared_store(self, node: Node) -> None:
         address = self.shared_address(node)
         self.lines.append(f"st.shared.{_moved(node.args[1])} {address}, {self.of(node.args[1])};")
+
+    def _global_to_shared(self, node: Node) -> None:
+        (_, source), to, size = self.global_address(node), self.new("b32"), self.new("b32")
+        active, first, own = map(self.of, node.args[2:])
+        self.lines += f"add.u32 {to}, {self.shared}, {own};", f"add.u32 {to}, {to}, {first};"
+        self.lines += f"selp.u32 {size}, 16, 0, {active};", f"cp.async.cg.shared.global [{to}], {source}, 16, {size};"
+        self.lines += ["cp.async.commit_group;"] * node.attrs["ends_group"]
 
     # Control flow
 

@@ -63,6 +63,7 @@ _SM_80 = Target(
     name="sm_80",
     wave=WAVE,
     compute_units=108,
+    has_direct_copies=True,
     rates=Rates(1024, 32, 1400),
     shared_bytes=99 << 10,  # what every GPU that runs this code has
     lane_registers=255,

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import ExpressionRewriter, Rewriter
 from rocroller.ir.expr import Index, Var
+from rocroller.ir.loop_costs import Trip, multiplying_cycles
 from rocroller.ir.nodes import Node, Program, Region
 from rocroller.ir.ops import Effect
+from rocroller.ir.target import Target
 from rocroller.passes.accesses import Indices
 from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
@@ -14,6 +18,15 @@ from rocroller.passes.grids import map_kernels
 
 def variables_of(node: Node) -> frozenset[Var]:
     return expr.free_variables(node.expressions())
+
+
+def trip_of(loop: Node, target: Target) -> Trip:
+    """What the cost model knows of a loop."""
+    nodes = list(loop.regions[0].walk())
+    products = [(prod(x.sizes) * x.args[0].sizes[-1], x.args[0].dtype) for x in nodes if x.op is ops.DOT]
+    cycles = sum(multiplying_cycles(count, dtype.itemsize, target.rates.multiply_adds) for count, dtype in products)
+    loaded = [x for x in nodes if x.op is ops.LOAD]
+    return Trip(cycles, *(sum(prod(x.sizes) * x.dtype.itemsize for x in tiles) for tiles in (loaded, loop.results)))
 
 
 def has_loop_through_shared(program: Program) -> bool:

@@ -57,8 +57,9 @@ def product_tile(
     largest = target.unit_registers // 2 // products // max(itemsize // 2, 1) if is_native else _SCALAR_AREA
     may_share = int(products == 1 and context.config.stream_k != "off")
     known = [x if facts.is_host(x) else _LONG for x in (*extents, batches)]
+    row_step = max((row.rows for row in target.group_instructions), default=1)
     chip = target.compute_units, *target.rates
-    plan = expr.call("best_product_tile", *known, itemsize, max(largest, _SCALAR_AREA), may_share, *chip)
+    plan = expr.call("best_product_tile", *known, itemsize, max(largest, _SCALAR_AREA), row_step, may_share, *chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
     rows, columns = TILES[choice]

@@ -53,9 +53,11 @@ def _timing(row: Row, waves: int) -> Timing:
         busy += issue - costs.ISSUE  # another wave fills the matrix unit while this one sends data, and so gets ahead
     elif pipe == VMEM:
         busy = SIMDS * costs.pipe_cycles(instruction)
-        if row.writes:
+        if "load" in row.traits:
             busy = max(busy, busy * costs.SECTOR * latency // CHIPS[row.processor].loads_in_flight)
         latency //= waves  # the others work meanwhile
+        if "to_lds" in row.traits:  # only the barrier that counts it waits for it
+            latency = 2 * costs.ISSUE
     elif row.name == "s_barrier":
         issue += costs.ISSUE  # and its wait
     elif row.unit is Unit.SMEM:
@@ -88,6 +90,7 @@ class Graph:
         rewritten = _rewritten(ops)
         self.loads: list[int] = []
         self.awaiting: set[int] = set()  # a loop's steps that use what it has just loaded from global memory
+        copies: list[int] = []
         step = -1
         for op in ops:
             timing = _timing(op.row, waves if is_loop else 1)
@@ -124,6 +127,10 @@ class Graph:
                     readers.setdefault(memory, []).append(step)
                 for source in earlier:  # a barrier waits until they are complete
                     before.setdefault(source, timings[source].latency if timing[0] == SCALAR else 0)
+            if "to_lds" in op.row.traits:
+                copies.append(step)
+            elif copies and len(copies) > op.modifiers.get("vmcnt", len(copies)):
+                before[copies[-1 - op.modifiers["vmcnt"]]] = costs.VECTOR_MEMORY_LATENCY
             before.pop(step, None)
             waits_for[step] += len(before)
             for source, cycles in before.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from rocroller.amdgpu.registers import EXEC
+from rocroller.amdgpu.registers import EXEC, M0
 from rocroller.amdgpu.selection.conditions import FALSE, TRUE, choose_scalar
 from rocroller.amdgpu.selection.conversions import locate
 from rocroller.amdgpu.selection.emitter import Emitter
@@ -24,6 +24,7 @@ _HOST_ROLES = (Role.STATUS, Role.LOG)
 _SHARED = "shared memory"
 _READS_SHARED: Accesses = ((_SHARED, False),)
 _WRITES_SHARED: Accesses = ((_SHARED, True),)
+_COPIES: Accesses = (("copies to LDS", True),)  # they keep their order, since barriers count them
 
 _GLOBAL_SIZES = {1: "byte", 2: "short", 4: "dword", 8: "dwordx2", 16: "dwordx4"}
 _ATOMIC_STEMS = {"exchange": "swap", "cas": "cmpswap"}
@@ -110,10 +111,11 @@ def _buffer_place(s: Selector, node: Node) -> _Place:
         vector = s.once(_masked, vector, mask)
     if type(scalar) is not int:
         scalar = s.held("s", scalar)
-    if excess := immediate & -_GLOBAL_IMMEDIATES & ONES:
+    room = 1 if node.op is ops.GLOBAL_TO_SHARED else _GLOBAL_IMMEDIATES  # there it would move the LDS address too
+    if excess := immediate & -room & ONES:
         scalar = s.held("s", s.once(word_op, ops.ADD, scalar, excess))
     scalars = s.once(_descriptor, s.address(node.attrs["buffer"]), size), scalar
-    modifiers = {"offset": immediate % _GLOBAL_IMMEDIATES}
+    modifiers = {"offset": immediate % room}
     if vector == 0:
         return _Place("buffer", None, scalars, modifiers, TRUE)
     modifiers["offen"] = 1
@@ -240,10 +242,19 @@ def _shared_store(s: Selector, node: Node) -> None:
     s.emit(f"ds_write_b{8 * _bytes_of(node.args[1])}{suffix}", (address, data), modifiers, _WRITES_SHARED)
 
 
+@rule(ops.GLOBAL_TO_SHARED)
+def _global_to_shared(s: Selector, node: Node) -> None:
+    """M0 has the address of the wave's first lane."""
+    place, (first, own) = _place(s, node), s.operands(node)[3:]
+    s.emit("s_add_u32", (M0, s.held("s", own), first if type(first) is int else s.held("s", first)), accesses=ESSENTIAL)
+    s.emit("buffer_load_dwordx4_lds", (place.vector, *place.scalars), place.modifiers, _COPIES).glued = True
+
+
 @rule(ops.BARRIER)
 def _barrier(s: Selector, node: Node) -> None:
     if not node.attrs["orders_global"]:
-        s.emit("s_barrier", (), accesses=_WRITES_SHARED)
+        waits = {"vmcnt": node.attrs["pending"][0]} if "pending" in node.attrs else {}
+        s.emit("s_barrier", (), waits, _WRITES_SHARED + _COPIES)
         return
     memories = dict.fromkeys(_memory_of(buffer) for buffer in s.launch.arguments if isinstance(buffer, Buffer))
-    s.emit("s_barrier", (), {"vmcnt": 0}, (*_WRITES_SHARED, *[(memory, True) for memory in memories]))
+    s.emit("s_barrier", (), {"vmcnt": 0}, (*_WRITES_SHARED, *_COPIES, *[(memory, True) for memory in memories]))

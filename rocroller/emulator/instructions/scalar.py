@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rocroller.amdgpu.isa.rows import Counter
-from rocroller.amdgpu.machine import NO_WAIT, Instruction
+from rocroller.amdgpu.machine import Instruction
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.counters import IN_ORDER
 from rocroller.emulator.findings import Array, Finding, Unsupported
@@ -221,7 +221,7 @@ def bind_control(instruction: Instruction, context: Context) -> Execute:
         return _trap
     if name != "s_waitcnt":
         raise Unsupported("this instruction")
-    limits = [(counter, modifier(field)) for counter, field in IN_ORDER.items() if modifier(field) < NO_WAIT[field]]
+    limits = [(counter, modifier(field)) for counter, field in IN_ORDER.items()]  # LLVM relies on the largest too
     if modifier("lgkmcnt") == 0:
         limits.append((Counter.SCALAR, 0))
 

@@ -18,7 +18,8 @@ from rocroller.passes.expansions import lower_elementwise
 from rocroller.passes.lanes.folding import fold
 
 _KEEP_THEIR_PLACE = (ops.MMA,)  # their order decides how long operands stay in registers
-_PASSED_BY_READS = (ops.MMA, ops.GLOBAL_LOAD, ops.GLOBAL_STORE)  # a shared load may wait until after these
+# A shared load may wait until after these.
+_PASSED_BY_READS = (ops.MMA, ops.GLOBAL_LOAD, ops.GLOBAL_STORE, ops.GLOBAL_TO_SHARED)
 
 
 def forget_after(table: dict[Any, Any], count: int) -> None:

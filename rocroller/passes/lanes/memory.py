@@ -37,7 +37,7 @@ def copy_number(layout: Layout, thread: Index) -> Index:
 
 
 def stage_offset(ring: Node, trip: Index) -> Index:
-    return trip % ring.attrs["stages"] * (ring.attrs["arrangement"].size * ring.dtype.itemsize)  # type: ignore[no-any-return]
+    return trip % ring.attrs["stages"] * ring.attrs["stage_bytes"]  # type: ignore[no-any-return]
 
 
 class MemoryLowering:

@@ -1,12 +1,14 @@
-"""Rings that a copy engine fills. Each stage has a signal, which flips when the stage's load has arrived."""
+"""Rings that are filled in the background. With a copy engine, each stage has a signal that flips on arrival."""
 
 from __future__ import annotations
 
-from rocroller.ir import ops
+from rocroller.ir import expr, ops
 from rocroller.ir.dtypes import bool_, int32
 from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Node
-from rocroller.passes.lanes.memory import MemoryLowering, stage_offset
+from rocroller.passes.accesses import VECTOR_BYTES
+from rocroller.passes.lanes.indices import Frame
+from rocroller.passes.lanes.memory import MemoryLowering, stage_offset, within
 
 SIGNAL_BYTES = 8
 
@@ -15,6 +17,22 @@ def _signal(ring: Node, trip: Index) -> Index:
     stages = ring.attrs["stages"]
     first = ring.attrs["address"] + ring.attrs["shared_bytes"] - stages * SIGNAL_BYTES
     return first + trip % stages * SIGNAL_BYTES  # type: ignore[no-any-return]
+
+
+def start_copy(node: Node, memory: MemoryLowering) -> None:
+    """Threads write side by side, so the swizzle is in which element each of them reads."""
+    index, (ring,), attrs, itemsize = memory.index, node.args, node.attrs, node.dtype.itemsize
+    first, own = attrs["piece"] * index.team.workgroup * VECTOR_BYTES, index.thread * VECTOR_BYTES
+    element = ring.attrs["arrangement"].element_at((first + own) // itemsize)
+    constants = tuple(expr.terms_of(at).get((), 0) for at in element)
+    frame = Frame(tuple(index.coordinate(at - n) for at, n in zip(element, constants, strict=True)), [constants])
+    (active,) = memory.masks(expr.all_of([attrs["when"], within(node.shape)]), frame)
+    *source, immediate = memory.address(node, frame.each(attrs["offset"] * itemsize)[0], None)
+    place = ring.attrs["address"] + stage_offset(ring, attrs["trip"]) + first
+    args = *source, active, index.value(place, int32), index.value(own, int32)
+    memory.b.emit(
+        ops.GLOBAL_TO_SHARED, args, buffer=attrs["buffer"], immediate=immediate, ends_group=attrs["ends_group"]
+    )
 
 
 def lower(node: Node, memory: MemoryLowering) -> None:

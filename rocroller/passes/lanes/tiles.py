@@ -142,6 +142,9 @@ class TileLowering:
         ring, tile = node.args
         self.memory.to_shared(ring, self.layout_of(tile), self.tiles[tile])
 
+    def _copy(self, node: Node) -> None:
+        rings.start_copy(node, self.memory)
+
     def _ring(self, node: Node) -> None:
         rings.lower(node, self.memory)
 

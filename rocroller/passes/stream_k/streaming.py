@@ -17,6 +17,7 @@ from rocroller.ir.nodes import Buffer, Node, Program, Region, Role, Shape, conti
 from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.context import Context
 from rocroller.passes.grids import tile_counts, tile_starts
+from rocroller.passes.loops import trip_of
 from rocroller.passes.simplify import drop_dead_nodes
 from rocroller.passes.stream_k.shares import Shares
 from rocroller.passes.stream_k.subtiles import separable_axes
@@ -61,7 +62,9 @@ def _choose(grid: Node, found: SumLoop, context: Context) -> Shares | None:
     if any(node.op.effect is ops.Effect.NESTED for node in found.before):  # each sharer would repeat it
         return None
     is_separable = bool(_separable(grid, found, context))
-    plan = expr.call("best_sharing", tiles, trips, *found.trip(target), int(is_separable), units, *target.rates[1:])
+    plan = expr.call(
+        "best_sharing", tiles, trips, *trip_of(found.loop, target), int(is_separable), units, *target.rates[1:]
+    )
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same sharing of a sum's trips suits the sizes")
     if not choice:
@@ -197,7 +200,9 @@ class _Streamer:
             if isinstance(size, Expr) and size in axes:
                 step = gcd(axes[size][1], 1 << min(budget, _WIDEST_SUBTILE).bit_length() - 1)
                 subtiles[size], budget = (self.variable(), axes[size][1], step), max(budget // step, 1)
-        elements = prod(subtiles[x][2] if x in subtiles else n for n, x in zip(largest.sizes, largest.shape, strict=True))  # fmt: skip
+        elements = prod(
+            subtiles[x][2] if x in subtiles else n for n, x in zip(largest.sizes, largest.shape, strict=True)
+        )
         at_once = max(min(at_once, _ADDED_AT_ONCE // elements), 1)
         moved: dict[Var, Any] = {axes[size][0]: axes[size][0] + sub[0] for size, sub in subtiles.items()}
         sizes = {size: expr.minimum(sub[2], _room(size) - sub[0]) for size, sub in subtiles.items()}

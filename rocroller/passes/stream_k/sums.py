@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import NamedTuple
 
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import writes
 from rocroller.ir.facts import Facts
-from rocroller.ir.loop_costs import Trip, multiplying_cycles
 from rocroller.ir.nodes import Node, Region
-from rocroller.ir.target import Target
 from rocroller.passes.simplify import count_uses, live_part
 
 
@@ -24,13 +21,6 @@ class SumLoop(NamedTuple):
     @property
     def multiplies(self) -> bool:
         return any(node.op is ops.DOT for node in self.loop.regions[0].walk())
-
-    def trip(self, target: Target) -> Trip:
-        nodes = list(self.loop.regions[0].walk())
-        products = [(prod(x.sizes) * x.args[0].sizes[-1], x.args[0].dtype) for x in nodes if x.op is ops.DOT]
-        cycles = sum(multiplying_cycles(count, dtype.itemsize, target.rates.multiply_adds) for count, dtype in products)
-        loaded, summed = [x for x in nodes if x.op is ops.LOAD], self.loop.results
-        return Trip(cycles, *(sum(prod(x.sizes) * x.dtype.itemsize for x in tiles) for tiles in (loaded, summed)))
 
     def epilogue(self) -> list[Node]:
         """What follows the loop, and what that needs from before it."""

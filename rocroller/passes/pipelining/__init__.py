@@ -1,0 +1,41 @@
+"""Software pipelining: a loop's tiles are fetched during earlier trips, so that no trip waits for memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rocroller.ir import ops
+from rocroller.ir.builder import Rewriter
+from rocroller.ir.nodes import Node, Program
+from rocroller.passes.accesses import Indices
+from rocroller.passes.context import Context
+from rocroller.passes.grids import map_kernels
+from rocroller.passes.loops import has_loop_through_shared
+from rocroller.passes.pipelining.base import Pipeline
+from rocroller.passes.pipelining.direct import directly
+from rocroller.passes.pipelining.engine import by_engine
+from rocroller.passes.pipelining.registers import through_registers
+from rocroller.passes.simplify import drop_dead_nodes
+
+_WAYS = (by_engine, directly, through_registers)  # each says whether it could
+
+
+def pipeline_loops(program: Program, context: Context) -> Program:
+    """Fill rings in shared memory ahead of their use, in the best way that the target and the operands allow."""
+    if context.config.stages == 1 or not has_loop_through_shared(program):
+        return program
+    if context.config.stages is None and not context.may_spend():
+        return program
+
+    def pipeline(grid: Node, indices: Indices) -> Node:
+        class Pipeliner(Rewriter):
+            def rule(self, node: Node) -> Node | Sequence[Node]:
+                if node.op is not ops.LOOP:
+                    return self.keep(node)
+                loop = node.copy(regions=(self.rewrite_region(node.regions[0]),))
+                job = Pipeline(self, loop, grid, indices, context)
+                return loop.results if job.cones and any(way(job) for way in _WAYS) else self.add(loop)
+
+        return Pipeliner().keep(grid)
+
+    return drop_dead_nodes(map_kernels(program, context, pipeline), context)

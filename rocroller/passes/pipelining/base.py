@@ -1,0 +1,132 @@
+"""What the ways of pipelining a loop have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rocroller.ir import expr, ops
+from rocroller.ir.builder import Builder, Rewriter
+from rocroller.ir.expr import Index, Var
+from rocroller.ir.layouts import Arrangement
+from rocroller.ir.loop_costs import trips_ahead
+from rocroller.ir.nodes import Node, Region, parameters_like
+from rocroller.passes.accesses import Indices
+from rocroller.passes.aliasing import Aliasing, written_by
+from rocroller.passes.context import Context
+from rocroller.passes.grids import tile_counts
+from rocroller.passes.loops import trip_of, variables_of
+from rocroller.passes.simplify import as_load
+
+_LONG_LOOP = 8  # trips
+_RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
+
+
+class Pipeline:
+    """One loop, and the builder of what replaces it.
+
+    `cones` has the copies to shared memory that an earlier trip could make, each with the nodes that it needs."""
+
+    def __init__(self, builder: Builder, loop: Node, grid: Node, indices: Indices, context: Context) -> None:
+        self.b, self.loop, self.grid, self.indices, self.context = builder, loop, grid, indices, context
+        self.body, self.aliasing = loop.regions[0], Aliasing(context.facts)
+        self.variable: Var = loop.attrs["variable"]
+        self.stop: Index = loop.attrs["stop"]
+        self.step: Index = loop.attrs["step"]
+        self.trip = self.variable // self.step
+        self.predictable = self._predictable()
+        self.cones = {
+            node: list(cone)[:-1]
+            for node, cone in self.predictable.items()
+            if node.op is ops.TO_SHARED and any(x.op is ops.LOAD for x in cone)
+        }
+
+    def _predictable(self) -> dict[Node, dict[Node, None]]:
+        written, unknown = written_by(self.body.body), set(self.body.params)
+        bound = {variable for node in self.body.body for variable in node.bound_variables}
+        cones: dict[Node, dict[Node, None]] = {}
+        for node in self.body.body:
+            if node.op is ops.LOAD:
+                is_known = not node.args and not self.aliasing.may_overlap_any(node.attrs["buffer"], written)
+            else:
+                is_known = node.op is ops.TO_SHARED or (node.op.effect is ops.Effect.PURE and node.op is not ops.DOT)
+            if is_known and not node.regions and unknown.isdisjoint(node.args) and bound.isdisjoint(variables_of(node)):
+                cones[node] = {x: None for arg in node.args for x in cones.get(arg, ())} | {node: None}
+            else:
+                unknown.update((node, *node.results))
+        return cones
+
+    def plain_loads(self) -> dict[Node, Node]:
+        """Each copy's load, if all are only loads. Barriers do not order a background copy after a store, so the kernel
+        must not write what they read."""
+        loads = {copy: load for copy in self.cones if (load := as_load(copy.args[0]))}
+        if len(loads) < len(self.cones) or self.grid.attrs["workgroup"] % self.context.target.wave:
+            return {}
+        written = written_by([self.grid])
+        return {} if any(self.aliasing.may_overlap_any(x.attrs["buffer"], written) for x in loads.values()) else loads
+
+    def stages_that_fit(self, stage_bytes: int, workgroups: int) -> int:
+        """With so many workgroups on a compute unit."""
+        fixed = [x for x in self.grid.regions[0].body if x.op is ops.TO_SHARED and x.attrs.get("is_fixed")]
+        others: int = sum(x.attrs["shared_bytes"] for x in (*fixed, *self.body.body) if self._stays_shared(x))
+        return (self.context.target.shared_bytes // workgroups - _RESERVED_BYTES - others) // stage_bytes
+
+    def _stays_shared(self, node: Node) -> bool:
+        return "shared_bytes" in node.attrs and node not in self.cones
+
+    def is_starved(self, workgroups: int) -> bool:
+        """Whether a long loop has no other workgroup to work while it waits, where so many fit on a compute unit."""
+        facts, count = self.context.facts, expr.product(tile_counts(self.grid))
+        is_long = expr.less(_LONG_LOOP * self.step, self.stop) if facts.is_host(self.stop) else 1
+        is_alone = 1 if workgroups < 2 else expr.at_most(count, self.context.target.compute_units)
+        return facts.prefers(expr.all_of([is_alone, is_long]), "a few workgroups make many trips each")
+
+    def trips_to_hide_latency(self) -> int:
+        target = self.context.target
+        return trips_ahead(trip_of(self.loop, target), target.rates.load_bytes)
+
+    def ring(self, copy: Node, arrangement: Arrangement, stages: int, stage_bytes: int, signal_bytes: int = 0) -> Node:
+        attrs = {"arrangement": arrangement, "stages": stages, "stage_bytes": stage_bytes}
+        attrs |= {"has_signals": bool(signal_bytes), "shared_bytes": stages * (stage_bytes + signal_bytes)}
+        return self.b.emit(ops.RING, (), copy.dtype, arrangement.shape, **attrs)
+
+    def of_trip(self, load: Node, start: Index) -> Node:
+        """The load as the trip with this start makes it. If there is no such trip, it touches nothing."""
+        if expr.minimum(self.step, self.stop - self.variable) not in load.shape:
+            load = load.with_attrs(when=expr.all_of([load.attrs["when"], expr.less(self.variable, self.stop)]))
+        return load.map_expressions(lambda x: expr.substitute(x, {self.variable: start})).copy()
+
+    def consume(
+        self,
+        rings: Mapping[Node, Node],
+        carried: Sequence[Node],
+        loaded: Mapping[Node, Node] | None = None,
+        deferred: Sequence[Node] = (),
+        copier: Rewriter | None = None,
+    ) -> list[Node]:
+        """The loop's body, with its copies read from rings and some loads already made. Gives what it yields."""
+        copier = copier or Rewriter()
+        copier.region = self.b.region
+        copier.new.update([*zip(self.body.params, carried, strict=True), *(loaded or {}).items()])
+        for node in self.body.body:
+            if node in rings:
+                attrs = {"trip": self.trip, "arrangement": rings[node].attrs["arrangement"]}
+                copier.visit(stage := node.copy(op=ops.STAGE, args=(rings[node],), attrs=attrs))
+                copier.new[node] = copier.new[stage]
+            elif node in deferred:
+                copier.visit(marked := node.with_attrs(is_deferred=True))
+                copier.new[node] = copier.new[marked]
+            elif not loaded or node not in loaded:
+                copier.visit(node)
+        return [copier.new.get(value, value) for value in self.body.yields]
+
+    def barrier(self, **attrs: Any) -> None:
+        self.b.emit(ops.BARRIER, orders_global=False, **attrs)
+
+    def finish(self, initial: Sequence[Node], body: Region, **attrs: Any) -> None:
+        """The new loop, whose first results are the old one's."""
+        results = self.loop.results + parameters_like(initial[len(self.loop.results) :])
+        self.b.add(self.loop.copy(args=tuple(initial), attrs=self.loop.attrs | attrs, regions=(body,), results=results))
+
+    def note(self, text: str) -> None:
+        self.context.notes.append(f"{self.loop.line}: {text}")
