@@ -30,7 +30,7 @@ def test_two_stages_that_fill_shared_memory(device):
 )
 def test_plain_operands_pass_through_no_register(target, copy, load):
     square = rr.spec((8192, 8192), rr.float16)
-    assembly = rr.kernel(lambda a, b: a @ b.T).compile(square, square, target=target).assembly
+    assembly = rr.kernel(lambda a, b: a @ b.T, tile=(128, 128, 64)).compile(square, square, target=target).assembly
     assert copy in assembly
     assert load not in assembly
 

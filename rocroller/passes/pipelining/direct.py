@@ -64,7 +64,8 @@ def _is_whole_vectors(job: Pipeline, copy: Node, load: Node) -> bool:
     arrangement, width = copy.attrs["arrangement"], VECTOR_BYTES // copy.dtype.itemsize
     axis = contiguous_axis(load.attrs["offset"], load.shape)
     return (
-        axis == arrangement.order[0]
+        axis is not None
+        and axis == arrangement.order[0]
         and not copy.attrs.get("is_fixed")
         and (arrangement.chunk if arrangement.periods else arrangement.shape[axis]) % width == 0
         and job.indices.widest(load, axis) == width

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 from rocroller.ir import expr, ops
@@ -20,12 +20,12 @@ from rocroller.passes.grids import tile_counts, tile_starts
 from rocroller.passes.loops import trip_of
 from rocroller.passes.simplify import drop_dead_nodes
 from rocroller.passes.stream_k.shares import Shares
-from rocroller.passes.stream_k.subtiles import separable_axes
+from rocroller.passes.stream_k.subtiles import Axis, Subtiles, separable_axes
 from rocroller.passes.stream_k.sums import SumLoop, find_sum_loop
 
 _PARTS_AT_ONCE = (2, 8, 32, 128)
 _ADDED_AT_ONCE = 8192  # elements of partial sums, by one workgroup
-_SMALLEST_SUBTILE, _LARGEST_SUBTILE, _WIDEST_SUBTILE = 64, 2048, 128
+_SMALLEST_SUBTILE, _LARGEST_SUBTILE = 64, 2048
 
 
 def stream_sums(program: Program, context: Context) -> Program:
@@ -74,7 +74,7 @@ def _choose(grid: Node, found: SumLoop, context: Context) -> Shares | None:
     return Shares.of_plan(choice, tiles, trips, tiles if is_one_round else tiles % units, units)
 
 
-def _separable(grid: Node, found: SumLoop, context: Context) -> dict[Expr, tuple[Var, int]]:
+def _separable(grid: Node, found: SumLoop, context: Context) -> dict[Index, Axis]:
     return separable_axes(grid, [*found.loop.results, *found.epilogue()], Aliasing(context.facts))
 
 
@@ -106,7 +106,7 @@ class _Streamer:
         self.variables += 1
         return Var(f"{self.stem}_{self.variables}", 0)
 
-    def kernel(self, bounds: Sequence[tuple[Var, Index, int]], body: Callable[..., None], **hints: bool) -> None:
+    def kernel(self, bounds: Sequence[tuple[Var, Index, int]], body: Callable[..., None], **hints: Any) -> None:
         variables, stops, steps = zip(*bounds, strict=True)
         region = self.b.record((), lambda: body(*variables) or ())  # type: ignore[func-returns-value]
         self.b.nest(ops.GRID, (), [region], variables=variables, stops=stops, steps=steps, **hints)
@@ -127,7 +127,7 @@ class _Streamer:
     def branch(self, condition: Index, taken: Callable[[], None], other: Callable[[], None] = lambda: None) -> None:
         if not isinstance(condition, Expr):
             return taken() if condition else other()
-        arms = [self.b.record((), lambda: arm() or ()) for arm in (taken, other)]  # type: ignore[func-returns-value]  # noqa: B023
+        arms = [self.b.record((), lambda: arm() or ()) for arm in (taken, other)]  # noqa: B023
         self.b.nest(ops.BRANCH, [self.b.number(condition, bool_)], arms)
 
     def copy(self, copier: ExpressionRewriter, nodes: Sequence[Node]) -> None:
@@ -189,29 +189,16 @@ class _Streamer:
     def finish_cut_tiles(self) -> None:
         shares, facts, results = self.shares, self.context.facts, self.found.loop.results
         parts = expr.cdiv(shares.sharers, expr.maximum(shares.streamed, 1))
-        axes = _separable(self.grid, self.found, self.context)
         largest = max(results, key=lambda total: prod(total.sizes))
         classes = (n for n in _PARTS_AT_ONCE if facts.prefers(expr.at_most(parts, n), f"a tile has at most {n} parts"))
         at_once = next(classes, _PARTS_AT_ONCE[-1])
         budget = min(max(_ADDED_AT_ONCE // at_once, _SMALLEST_SUBTILE), _LARGEST_SUBTILE)
-        budget = max(budget // prod(n for n, x in zip(largest.sizes, largest.shape, strict=True) if x not in axes), 1)
-        subtiles: dict[Expr, tuple[Var, int, int]] = {}  # by the tile's size: the subtile's start, stop and step
-        for size in reversed(largest.shape):
-            if isinstance(size, Expr) and size in axes:
-                step = gcd(axes[size][1], 1 << min(budget, _WIDEST_SUBTILE).bit_length() - 1)
-                subtiles[size], budget = (self.variable(), axes[size][1], step), max(budget // step, 1)
-        elements = prod(
-            subtiles[x][2] if x in subtiles else n for n, x in zip(largest.sizes, largest.shape, strict=True)
-        )
-        at_once = max(min(at_once, _ADDED_AT_ONCE // elements), 1)
-        moved: dict[Var, Any] = {axes[size][0]: axes[size][0] + sub[0] for size, sub in subtiles.items()}
-        sizes = {size: expr.minimum(sub[2], _room(size) - sub[0]) for size, sub in subtiles.items()}
-        copier = ExpressionRewriter(lambda x: sizes[x] if x in sizes else expr.substitute(x, moved))
+        subtiles = Subtiles(largest, _separable(self.grid, self.found, self.context), budget, self.variable)
+        at_once, copier = max(min(at_once, _ADDED_AT_ONCE // subtiles.elements), 1), ExpressionRewriter(subtiles.change)
 
         def finish(tile: Var, first: Index, count: Index) -> None:
             for buffer, total in zip(self.partials, results, strict=True):
-                starts = [subtiles[size][0] if size in subtiles else 0 for size in total.shape]  # type: ignore[index]
-                like = total.map_expressions(copier.change)
+                like, starts = total.map_expressions(subtiles.change), subtiles.starts(total)
                 copier.new[total] = self.added_up(buffer, like, starts, shares.slot(first, tile), count, at_once)
             self.copy(copier, self.found.epilogue())
 
@@ -219,13 +206,13 @@ class _Streamer:
             self.enter(tile)
             first, count = (self.named(x, shares.sharers) for x in shares.owners(tile))
             is_cut = 1 if self.is_every_tile_cut() else expr.less(1, count)
-            is_there = [expr.less(0, size) for size in sizes.values()]
+            is_there = [expr.less(0, size) for size in subtiles.sizes.values()]
             self.branch(expr.all_of([is_cut, *is_there]), lambda: finish(tile, first, count))
 
-        self.kernel([(self.variable(), shares.streamed, 1), *reversed(subtiles.values())], body)
+        self.kernel([(self.variable(), shares.streamed, 1), *reversed(subtiles.within.values())], body)
 
     def added_up(
-        self, buffer: Buffer, like: Node, starts: list[Index], slot: Index, count: Index, at_once: int
+        self, buffer: Buffer, like: Node, starts: Sequence[Index], slot: Index, count: Index, at_once: int
     ) -> Node:
         b, rank, part = self.b, len(like.shape), self.variable()
         index = [start + at for start, at in zip(starts, expr.positions(rank + 1)[1:], strict=True)]
@@ -243,11 +230,6 @@ class _Streamer:
 def _inlined(copier: ExpressionRewriter, into: Builder, region: Region, arguments: Sequence[Node]) -> Sequence[Node]:
     copier.region = into.region
     return copier.inline(region, arguments)
-
-
-def _room(size: Any) -> Index:
-    """What is left of an axis from the start of a tile of this size."""
-    return size.args[size.args[0] == size.hi]  # type: ignore[no-any-return]
 
 
 def _padded(tile: Node) -> Shape:

@@ -2,26 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
+from math import gcd, prod
+from typing import Any, NamedTuple
 
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import Expr, Index, Var
 from rocroller.ir.nodes import Node
 from rocroller.passes.aliasing import Aliasing
 
+_WIDEST = 128
 _WITHOUT_NEIGHBOURS = (ops.PARAMETER, ops.CONSTANT, ops.NUMBER, ops.VIEW, ops.LOAD, ops.STORE, ops.ATOMIC)
 
 
-def separable_axes(grid: Node, nodes: Sequence[Node], aliasing: Aliasing) -> dict[Expr, tuple[Var, int]]:
-    """The axes along which these nodes would do the same on smaller tiles: by the tile's size, its start and step."""
+class Axis(NamedTuple):
+    start: Var
+    stop: Index
+    step: int
+
+
+class Subtiles:
+    """Parts of about `budget` elements of a tile, as far as the separable axes allow."""
+
+    def __init__(self, tile: Node, axes: Mapping[Index, Axis], budget: int, variable: Callable[[], Var]) -> None:
+        self.elements = prod(most for most, size in zip(tile.sizes, tile.shape, strict=True) if size not in axes)
+        self.within: dict[Index, Axis] = {}  # by the tile's size
+        self.sizes: dict[Index, Index] = {}
+        self._moved: dict[Var, Index] = {}
+        for size in (size for size in reversed(tile.shape) if size in axes):
+            start, stop, whole = axes[size]
+            step = gcd(whole, 1 << min(max(budget // self.elements, 1), _WIDEST).bit_length() - 1)
+            self.within[size] = Axis(offset := variable(), whole, step)
+            self.sizes[size], self._moved[start] = expr.minimum(step, stop - start - offset), start + offset
+            self.elements *= step
+
+    def change(self, x: Any) -> Any:
+        """An expression about the tile, as one about the subtile."""
+        return self.sizes[x] if x in self.sizes else expr.substitute(x, self._moved)
+
+    def starts(self, tile: Node) -> list[Index]:
+        return [self.within[size].start if size in self.within else 0 for size in tile.shape]
+
+
+def separable_axes(grid: Node, nodes: Sequence[Node], aliasing: Aliasing) -> dict[Index, Axis]:
+    """The axes along which these nodes would do the same on smaller tiles, by the tile's size."""
     if not all(node.op.arity or node.op in _WITHOUT_NEIGHBOURS for node in nodes) or _meet_in_memory(nodes, aliasing):
         return {}
-    axes = {}
+    axes: dict[Index, Axis] = {}
     for start, stop, step in zip(*(grid.attrs[name] for name in ("variables", "stops", "steps")), strict=True):
         size = expr.minimum(step, stop - start)
         if isinstance(size, Expr) and isinstance(step, int) and all(_is_separable(x, start, size) for x in nodes):
-            axes[size] = start, step
+            axes[size] = Axis(start, stop, step)
     return axes
 
 
