@@ -142,6 +142,25 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
     return _along(x, axis, x.dims[axis] * count, expr.position(axis) // expr.maximum(count, 1))
 
 
+@handles(np.lib.stride_tricks.sliding_window_view)
+def _windows(x: Any, window_shape: Any, axis: Any = None) -> Tensor:
+    whole, lengths = values.operand(x), dims_of(window_shape)
+    axes = range(whole.ndim) if axis is None else [sizes.axis_of(each, whole.ndim) for each in as_tuple(axis)]
+    if len(axes) != len(lengths):
+        raise ValueError(describe(f"A window along {len(axes)} axes needs as many sizes, not {len(lengths)}."))
+    dims, coordinates = list(whole.dims), list[Index](expr.positions(whole.ndim))
+    for along, length in zip(axes, lengths, strict=True):
+        spare = dims[along] - length
+        if sizes.is_host(spare) and sizes.decide(expr.negative(spare), "a window fits its array"):
+            raise sizes.mismatch("A window of shape {} does not fit in shape {}.", lengths, whole.dims)
+        coordinates[along] += expr.position(len(dims))
+        dims[along] = expr.maximum(spare + 1, 0)
+        dims.append(sizes.tile_axis(length) if whole.cell.tiled else length)
+    result = values.viewed(whole, tuple(dims), coordinates)
+    result.writeable = result.cell.tiled
+    return result
+
+
 def _bounced(at: Index, period: Index, turn: Index) -> Index:
     phase = at % expr.maximum(period, 1)
     return expr.minimum(phase, turn - phase)

@@ -12,12 +12,13 @@ from typing import Any
 
 from rocroller.ir import expr, ops
 from rocroller.ir.dtypes import DType
-from rocroller.ir.expr import Index
+from rocroller.ir.expr import Expr, Index
 from rocroller.ir.nodes import Buffer, Node, Region, Role, Shape
 from rocroller.passes.aliasing import Aliasing, written_by
 from rocroller.passes.fusion.cuts import cuts_around_products, is_inline
 
 _MOST_REPEATS = 4  # of one elementwise value, at different indices or in different kernels
+_AXES = frozenset(expr.positions(64))
 _LEAVES = (ops.CONSTANT, ops.NUMBER)
 Rows = tuple[Shape, tuple[int, ...]]  # what a reduction or a scan takes, and along which axes
 
@@ -76,6 +77,12 @@ def _places_within(part: Sequence[Index], whole: Sequence[Index]) -> list[int] |
     remaining = iter(enumerate(whole))
     places = [next((place for place, other in remaining if other == size), -1) for size in part]
     return None if -1 in places else places
+
+
+def _repeats(index: Sequence[Index]) -> bool:
+    """Whether many places in a kernel may want one element, as when it is broadcast and then reshaped."""
+    moving = [at for at in index if isinstance(at, Expr)]
+    return any(expr.slope(at, axis) is None or len(at.free & _AXES) > 1 for at in moving for axis in at.free & _AXES)
 
 
 class Partition:
@@ -262,7 +269,7 @@ class Partition:
             return False
         if node.op is ops.SCAN and [index[along[0]]] != (list[Index](map(expr.position, inner)) or [0]):
             return False
-        if node.op is ops.REDUCE and kernel.axes_in(index) != sorted(rows):
+        if node.op is ops.REDUCE and (kernel.axes_in(index) != sorted(rows) or _repeats(index)):
             return False
         if kernel.rows is None and not inner:
             inner = [kernel.new_axis(size) for size in sizes]
