@@ -1,7 +1,6 @@
 """Embeddings, losses and optimiser steps."""
 
 import numpy as np
-import torch
 from torch.nn import functional
 
 import rocroller as rr
