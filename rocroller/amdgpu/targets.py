@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from rocroller.ir import dtypes, ops
@@ -13,6 +14,7 @@ from rocroller.ir.target import (
     BASE_ATOMICS,
     BASE_CASTS,
     BASE_PRIMITIVES,
+    SCALE_BLOCK,
     BankPhases,
     MatrixInstruction,
     Rates,
@@ -37,6 +39,9 @@ TYPE_NAMES = {
     **dict(zip(dtypes.FNUZ_FLOAT8 + dtypes.OCP_FLOAT8, ("fp8", "bf8") * 2, strict=True)),
 }
 
+# By their numbers in an f8f6f4 instruction.
+F8F6F4 = (*dtypes.OCP_FLOAT8, dtypes.float6_e2m3fn, dtypes.float6_e3m2fn, dtypes.float4_e2m1fn)
+
 
 def _mfma(operand: DType, side: int, k: int) -> MatrixInstruction:
     """The side x side x k product. Each group of `side` lanes holds a share of k, and of the result's rows."""
@@ -55,6 +60,21 @@ def _matrix_instructions(half_depth: int, byte_depth: int) -> tuple[MatrixInstru
     depths = dict.fromkeys(halves, half_depth) | {dtypes.int8: byte_depth, dtypes.float32: 4, dtypes.float64: 4}
     small = [_mfma(operand, 16, k) for operand, k in depths.items()]
     return (*small, *(_mfma(operand, 32, half_depth // 2) for operand in halves))
+
+
+def _float8_instructions(types: tuple[DType, ...]) -> tuple[MatrixInstruction, ...]:
+    first = [_mfma(operand, 16, 32) for operand in types]
+    return tuple(one._replace(name=f"{one.name}_{TYPE_NAMES[b]}", second=b) for one in first for b in types)
+
+
+def _f8f6f4_instructions() -> tuple[MatrixInstruction, ...]:
+    """A lane holds one block of a 6- or 4-bit operand, but halves of two blocks of an 8-bit one."""
+    one, rows = _mfma(dtypes.float8_e5m2, 16, 4 * SCALE_BLOCK), Digit(0, 16, 1)
+    halves = Layout.of(2, [Digit(1, 16, 1), Digit(1, 2, 64)], [rows, Digit(1, 4, 16)])
+    a = {dtype: one.a if dtype in dtypes.PACKED_WIDTHS else halves for dtype in F8F6F4}
+    b = {dtype: layout.with_axes((1, 0)) for dtype, layout in a.items()}
+    name, scales = "v_mfma_f32_16x16x128_f8f6f4", Layout.of(2, (), [rows, Digit(1, 4, 1)])
+    return tuple(MatrixInstruction(name, x, a[x], b[y], one.d, y, scales) for x, y in product(F8F6F4, repeat=2))
 
 
 def _float8_casts(types: Iterable[DType]) -> frozenset[tuple[DType, DType]]:
@@ -93,7 +113,7 @@ _GFX942 = replace(
     _GFX90A,
     name="gfx942",
     compute_units=304,
-    matrix_instructions=_matrix_instructions(16, 32),
+    matrix_instructions=_matrix_instructions(16, 32) + _float8_instructions(dtypes.FNUZ_FLOAT8),
     casts=BASE_CASTS | _float8_casts(dtypes.FNUZ_FLOAT8),
     rates=Rates(1024, 44, 2524),
     chiplets=8,
@@ -105,7 +125,7 @@ _GFX950 = replace(
     has_direct_copies=True,
     rates=Rates(2048, 44, 3333),
     shared_bytes=160 << 10,
-    matrix_instructions=_matrix_instructions(32, 64),
+    matrix_instructions=_matrix_instructions(32, 64) + _float8_instructions(dtypes.OCP_FLOAT8) + _f8f6f4_instructions(),
     shared_reads=(SharedRead("ds_read_b64_tr_b16", 2, 4, 4, _transposed_halves),),
     read_phases={
         4: _IN_RUNS[4],

@@ -29,8 +29,10 @@ from rocroller.frontend.control import (
 )
 from rocroller.frontend.creation import arange, empty, full, ones, zeros
 from rocroller.frontend.elementwise import cdiv, erf, fma, rsqrt, sigmoid
+from rocroller.frontend.packed import packed
 from rocroller.frontend.reductions import reduce, scan
 from rocroller.frontend.rounding import cast
+from rocroller.frontend.scaling import block_scale
 from rocroller.frontend.sorting import topk
 from rocroller.frontend.spans import Span, span
 from rocroller.frontend.tensor import Tensor
@@ -40,4 +42,5 @@ __all__ += ["check", "cond", "do_while", "grid", "print", "range", "tiles", "whe
 __all__ += ["load", "num_programs", "program_id", "store", "workitem_id"]
 __all__ += ["atomic_add", "atomic_and", "atomic_cas", "atomic_exchange"]
 __all__ += ["atomic_max", "atomic_min", "atomic_or", "atomic_xor"]
+__all__ += ["block_scale", "packed"]
 __all__ += ["cast", "cdiv", "erf", "fma", "random", "reduce", "rsqrt", "scan", "sigmoid", "topk"]

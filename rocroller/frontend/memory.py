@@ -37,6 +37,8 @@ def _written(x: Tensor, value: Tensor, selection: Selection, buffer: Buffer) -> 
 
 def load(x: Tensor, selection: Selection) -> Tensor:
     """A copy of the elements. Those that are left out are zero."""
+    if x.cell.packed is not None:
+        return values.usable(x.cell.packed.load(x, selection))
     in_registers = x.cell.buffer is None and (
         x.cell.tiled or x.cell.formula is not None or x.cell.scope is current().scope
     )
@@ -59,6 +61,9 @@ def present(selection: Selection) -> Any:
 
 def store(x: Tensor, selection: Selection, value: Tensor) -> None:
     cell, trace = x.cell, current()
+    if cell.packed is not None:
+        cell.packed.store(x, selection, value)
+        return None
     is_value = cell.buffer is None and (cell.tiled or cell.scope is trace.scope)
     if is_value and _is_everything(x, selection):
         if formulas.is_index(x) and formulas.is_index(value) and value.dtype == x.dtype:

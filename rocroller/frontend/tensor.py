@@ -39,7 +39,7 @@ class Cell:
 
     Every name for a tile, and every view of a tensor, shares one cell."""
 
-    __slots__ = ("buffer", "dims", "dtype", "formula", "line", "name", "node", "scope", "tiled", "update")
+    __slots__ = ("buffer", "dims", "dtype", "formula", "line", "name", "node", "packed", "scope", "tiled", "update")
 
     def __init__(
         self, scope: Scope, dims: Shape, dtype: DType, formula: Any = None, buffer: Buffer | None = None
@@ -49,6 +49,7 @@ class Cell:
         self.tiled = scope.tiled
         self.line = scope.trace.line
         self.name = ""  # of the buffer that it will have if it moves to memory
+        self.packed: Any = None  # the bytes that hold its elements instead, as a `packed.Packed`
         self.update: Any = None  # how far a tile has got through `tensor[key] += addend`
 
 

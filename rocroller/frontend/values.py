@@ -197,6 +197,9 @@ def read(
         coordinates = sizes.stretching(x.dims, dims)
     if cell.formula is not None:
         return _evaluated(trace, formula_of(x, coordinates), x.dtype, x.dtype if dtype is None else dtype, dims)
+    if cell.packed is not None:
+        fields: Node = cell.packed.read(dims, _in_cell(x, coordinates) or expr.positions(len(dims)), when)
+        return fields if dtype is None else trace.cast(fields, dtype)
     if cell.buffer is None and (cell.tiled or cell.scope is trace.scope):
         if cell.node is None:
             return trace.constant(0, x.dtype if dtype is None else dtype, dims)
@@ -256,6 +259,8 @@ def in_memory(x: Tensor) -> Buffer:
     if cell.buffer is not None:
         return cell.buffer
     trace = current()
+    if cell.packed is not None:
+        raise refusal("Packed elements share bytes, so they cannot be updated one by one.", "assign whole slices")
     if not all(map(sizes.is_host, cell.dims)):
         raise refusal(
             f"The tensor from {cell.line} is needed in memory here, but the host does not know its shape.",

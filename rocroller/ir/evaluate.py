@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from rocroller.ir import dtypes, expr
+from rocroller.ir import dtypes, expr, packing
 from rocroller.ir.dtypes import Array
 from rocroller.ir.errors import CompilerBug
 from rocroller.ir.layouts import Arrangement
 from rocroller.ir.nodes import Buffer, Node, Program, Region, Role, Shape
 from rocroller.ir.plan import TensorMap
+from rocroller.ir.target import SCALE_BLOCK
 
 _ATOMICS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -143,6 +144,9 @@ class Evaluator:
     def _bitcast(self, node: Node, x: Array) -> Array:
         return x.view(node.dtype)
 
+    def _field(self, node: Node, low: Array, high: Array, shift: Array) -> Array:
+        return packing.fields(low, high, shift, node.dtype)
+
     def _bind(self, node: Node, x: Array) -> None:
         self.known[node.attrs["variable"].key] = int(x)
 
@@ -195,9 +199,14 @@ class Evaluator:
             offsets, active = offsets + index * self.host(stride), active & (index < self.host(extent))
         return self.memories[array.buffer.name].load(offsets // itemsize, active)
 
-    def _dot(self, node: Node, a: Array, b: Array, c: Array) -> Any:
-        wide = np.float64 if node.dtype in dtypes.FLOATS else node.dtype
-        return (np.matmul(a.astype(wide), b.astype(wide)) + c).astype(node.dtype)
+    def _dot(self, node: Node, a: Array, b: Array, c: Array, *scales: Array) -> Any:
+        wide, factors = np.float64 if node.dtype in dtypes.FLOATS else node.dtype, []
+        for side, (x, dtype) in enumerate(zip((a, b), node.attrs.get("formats", (a.dtype, b.dtype)), strict=True)):
+            factors.append((x if x.dtype == dtype else packing.unpacked(x, dtype, -1 - side)).astype(wide))
+            if scales:
+                blocks = np.arange(factors[side].shape[-1 - side]) // SCALE_BLOCK
+                factors[side] *= scales[side].view(dtypes.float8_e8m0fnu).astype(wide).take(blocks, -1 - side)
+        return (np.matmul(*factors) + c).astype(node.dtype)
 
     def combine(self, node: Node, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return [np.broadcast_to(value, left[0].shape) for value in self.run(node.regions[0], [*left, *right])]

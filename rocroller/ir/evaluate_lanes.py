@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rocroller.ir import dtypes
+from rocroller.ir import dtypes, packing
 from rocroller.ir.dtypes import Array, DType
 from rocroller.ir.errors import CompilerBug
 from rocroller.ir.evaluate import Evaluator, Memory
@@ -44,7 +44,10 @@ def _size_in_bytes(node: Node) -> int:
 
 def _matrices(words: Array, layout: Layout, dtype: DType) -> Array:
     """The matrix that each wave holds."""
-    items = _items(words, dtype).reshape(-1, layout.thread_count, layout.slot_count)
+    items = (
+        packing.unpacked(_items(words, dtypes.uint8), dtype) if dtype in dtypes.PACKED_WIDTHS else _items(words, dtype)
+    )
+    items = items.reshape(-1, layout.thread_count, layout.slot_count)
     matrices = np.zeros((len(items), *layout.shape), dtype)
     rows, columns = layout.table
     matrices[:, rows, columns] = items
@@ -95,23 +98,26 @@ class _Workgroup(Evaluator):
     def _unpack(self, node: Node, word: Array) -> Array:
         return _items(word, node.dtype)[:, node.attrs["item"]]
 
-    def _mma(self, node: Node, a: Array, b: Array, c: Array) -> Array:
+    def _mma(self, node: Node, a: Array, b: Array, c: Array, *scales: Array) -> Array:
         instruction = node.attrs["instruction"]
         accumulator = dtypes.accumulator_of(instruction.operand)
         d = self._dot(
             node.copy(dtype=accumulator),
             _matrices(a, instruction.a, instruction.operand),
-            _matrices(b, instruction.b, instruction.operand),
+            _matrices(b, instruction.b, instruction.operands[1]),
             _matrices(c, instruction.d, accumulator),
+            *[_matrices(x, instruction.scales, x.dtype).swapaxes(1, 1 + side) for side, x in enumerate(scales)],
         )
         return _as_value(d[:, *instruction.d.table].reshape(len(self.lanes), -1), node)
 
     def _group_mma(self, node: Node, a: Array, b: Array, c: Array) -> Array:
         scheme = node.attrs["scheme"]
-        dtype, (m, k), n = scheme.instruction.operand, scheme.a.shape, scheme.d.shape[1]
+        (m, k), n = scheme.a.shape, scheme.d.shape[1]
         left, right = (
             _matrices(x, scheme.a, dtype)[0] if arrangement is None else self.in_shared(arrangement, x, dtype)
-            for x, arrangement in zip((a, b), node.attrs["arrangements"], strict=True)
+            for x, arrangement, dtype in zip(
+                (a, b), node.attrs["arrangements"], scheme.instruction.operands, strict=True
+            )
         )
         total = _matrices(c, scheme.d, dtypes.float32)[0]
         return _as_value(

@@ -123,6 +123,62 @@ class Layout:
         firsts = [offset for offset in self.offsets if offset[axis] % length == 0]
         return [[self.slot_at[(*o[:axis], o[axis] + i, *o[axis + 1 :])] for i in range(length)] for o in firsts]
 
+    def rescaled(self, axis: int, up: int, down: int) -> Layout | None:
+        """The layout of a tile with `up` elements along an axis for every `down` of this one's, each beside those.
+
+        If `up` is 1, those may lie in several threads, which then hold copies."""
+        if self.run(axis) % down == 0:
+            unit = [] if any(d.axis == axis and d.stride == 1 for d in self.slots) else [Digit(axis, 1, 1)]
+
+            def moved(d: Digit, is_slot: bool) -> Digit:
+                if d.axis != axis:
+                    return d
+                return (
+                    Digit(axis, d.size * up // down, 1)
+                    if is_slot and d.stride == 1
+                    else Digit(axis, d.size, d.stride * up // down)
+                )
+
+            if all(d.size % down == 0 for d in self.slots if d.axis == axis and d.stride == 1):
+                slots = [moved(d, True) for d in (*unit, *self.slots)]
+                return Layout.of(self.rank, slots, [moved(d, False) for d in self.threads])
+        split = self.split(axis, down) if up == 1 else None
+        return split and split.with_axes([n for n in range(self.rank + 1) if n != axis + 1])
+
+    def split(self, axis: int, length: int) -> Layout | None:
+        """The layout of the tile with an axis made into two, of which the second has this length."""
+
+        def parts(d: Digit) -> list[Digit]:
+            if d.axis != axis:
+                return [d._replace(axis=d.axis + 1) if d.axis is not None and d.axis > axis else d]
+            below = min(max(length // d.stride, 1), d.size)
+            return [Digit(axis + 1, below, d.stride), Digit(axis, d.size // below, d.stride * below // length)]
+
+        split = Layout.of(
+            self.rank + 1, *[[x for d in digits for x in parts(d)] for digits in (self.slots, self.threads)]
+        )
+        whole, rest = divmod(self.shape[axis], length)
+        return split if not rest and split.shape[axis : axis + 2] == (whole, length) and split.is_dense else None
+
+    def merged(self, axis: int) -> Layout:
+        """The reverse of `split`."""
+
+        def moved(d: Digit) -> Digit:
+            if d.axis == axis:
+                return d._replace(stride=d.stride * self.shape[axis + 1])
+            return d._replace(axis=d.axis - 1) if d.axis is not None and d.axis > axis else d
+
+        return Layout.of(self.rank - 1, map(moved, self.slots), map(moved, self.threads))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the digits of each axis count through it with no gap and no overlap."""
+        covered = [1] * self.rank
+        for axis, size, stride in sorted(self.slots + self.threads, key=lambda digit: digit.stride):
+            if axis is not None:
+                covered[axis] *= size if stride == covered[axis] else 0
+        return all(covered)
+
     def with_axes(self, sources: Sequence[int | None]) -> Layout:
         """The layout of a tile whose axis i is this one's `sources[i]`, or is new and of size 1.
 

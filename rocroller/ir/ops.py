@@ -155,6 +155,7 @@ NATIVE_RSQRT = _elementwise("native_rsqrt", 1, _flushing(lambda x: 1 / np.sqrt(x
 # Elementwise too, but the node gives the result's type.
 CAST = _declare("cast", arity=1)  # as astype
 BITCAST = _declare("bitcast", arity=1)  # the same bits; in a lane program, between vectors and scalars too
+FIELD = _declare("field", arity=3)  # (uint8, the next uint8, uint32): the packed element that starts at that bit
 
 # Commands, on tensors outside a grid and on tiles inside one. In an attribute, `position(axis)` is an element's index.
 
@@ -164,6 +165,8 @@ NUMBER = _declare("number", attributes="value")  # an expression, evaluated at e
 # (integer scalar): lets later expressions use its value. With `stop` and `step`, it is a multiple of step up to stop.
 BIND = _declare("bind", attributes="variable")
 VIEW = _declare("view", attributes="index when")  # (x): x[index]; unspecified where `when` is false
+# Once it is matched to an instruction, a and b may be bytes that pack the types in `formats` along the summed axis;
+# and two more operands may hold their E8M0 scales, one for each 32 elements.
 DOT = _declare("dot")  # (a, b, c): a @ b + c, in c's type; all three have the same leading axes
 
 # Both take n values of one shape, and give n `results`. Their region combines two tuples of scalars into one.
@@ -215,7 +218,8 @@ VECTOR = _declare("vector")  # (*32- or 64-bit scalars): their words, in order
 EXTRACT = _declare("extract", attributes="word")  # (vector): the 32- or 64-bit scalar that starts at this word
 PACK = _declare("pack")  # (2 or 4 narrow scalars): one uint32, the first in the low bits
 UNPACK = _declare("unpack", attributes="item")  # (uint32): a narrow scalar, counted from the low bits
-MMA = _declare("mma", attributes="instruction")  # (a, b, c): words in, words out; one word is a uint32 scalar
+# One word is a uint32 scalar. An instruction that has scales may be given a's and b's too, each a byte.
+MMA = _declare("mma", attributes="instruction")  # (a, b, c): words in, words out
 SHUFFLE_XOR = _declare("shuffle_xor", attributes="mask")  # (32-bit scalar): that of lane `lane ^ mask`
 SHUFFLE = _declare("shuffle")  # (32-bit scalar, int32 lane of the wave): that lane's
 

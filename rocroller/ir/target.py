@@ -11,6 +11,9 @@ from rocroller.ir.dtypes import DType
 from rocroller.ir.layouts import Layout
 from rocroller.ir.ops import Op
 
+SCALE_BLOCK = 32  # elements that share a scale in a matrix instruction
+UNIT_SCALE = 127  # in E8M0
+
 
 class MatrixInstruction(NamedTuple):
     """d = a @ b + c across one wave. The layouts' slots are the operands' items, from the lowest bits up."""
@@ -20,6 +23,12 @@ class MatrixInstruction(NamedTuple):
     a: Layout  # (m, k)
     b: Layout  # (k, n)
     d: Layout  # (m, n), and c's
+    second: DType | None = None  # b's type, if it is not a's
+    scales: Layout | None = None  # (m, k // SCALE_BLOCK), if it can take them; b's are laid out as the transpose
+
+    @property
+    def operands(self) -> tuple[DType, DType]:
+        return self.operand, self.operand if self.second is None else self.second
 
     def __repr__(self) -> str:
         return self.name
@@ -37,6 +46,10 @@ class GroupInstruction(NamedTuple):
     most_columns: int
     depth: int
     fragment: MatrixInstruction
+
+    @property
+    def operands(self) -> tuple[DType, DType]:
+        return self.fragment.operands
 
     def __repr__(self) -> str:
         return self.name

@@ -28,6 +28,8 @@ def _elementwise(node: Node) -> bool:
         return len({value.dtype.itemsize * sum(value.shape or [1]) for value in (node, *node.args)}) == 1
     if any(arg.shape != node.shape for arg in node.args):
         return False
+    if node.op is ops.FIELD:
+        return operands == [dtypes.uint8, dtypes.uint8, dtypes.uint32] and node.dtype in dtypes.PACKED_WIDTHS
     if node.op.result_type is None:
         return node.op is ops.CAST or operands[0].itemsize == node.dtype.itemsize
     if node.op is ops.WHERE:
@@ -51,9 +53,11 @@ def _view(node: Node) -> bool:
 
 
 def _dot(node: Node) -> bool:
-    a, b, c = node.args
-    types = a.dtype == b.dtype and node.dtype == c.dtype == dtypes.accumulator_of(a.dtype)
-    return types and a.shape[-1] == b.shape[-2] and c.shape == node.shape == (*a.shape[:-1], b.shape[-1])
+    a, b, c, *scales = node.args
+    sums = {dtypes.accumulator_of(dtype) for dtype in node.attrs.get("formats", (a.dtype, b.dtype))}
+    types = node.dtype == c.dtype and node.dtype in sums and [x.dtype.itemsize for x in scales] in ([], [1, 1])
+    depths = a.shape[-1] == b.shape[-2] or "formats" in node.attrs
+    return types and depths and c.shape == node.shape == (*a.shape[:-1], b.shape[-1])
 
 
 def _combining(node: Node) -> bool:

@@ -123,9 +123,10 @@ class AsynchronousPrinter(KernelPrinter):
         sums = self.registers[node] = self.registers[c] if node.attrs["in_place"] else self.like(node)
         if not is_zero:
             self.assign([node], [c])
-        item, each = TYPE_NAMES[instruction.operand], len(sums) // scheme.repeats
-        name = f"{instruction.name}.m{instruction.rows}n{scheme.columns}k{instruction.depth}.f32.{item}.{item}"
-        transposes = "".join(f", {int(x.order[0] == place)}" for place, x in enumerate(arrangements) if x)
+        items, each = ".".join(TYPE_NAMES[dtype] for dtype in instruction.operands), len(sums) // scheme.repeats
+        name = f"{instruction.name}.m{instruction.rows}n{scheme.columns}k{instruction.depth}.f32.{items}"
+        transposable = arrangements if instruction.operand.itemsize == 2 else ()
+        transposes = "".join(f", {int(x.order[0] == place)}" for place, x in enumerate(transposable) if x)
         self.lines.append("wgmma.fence.sync.aligned;")
         for k, m in product(range(scheme.steps), range(scheme.repeats)):
             operands = f"{braced(sums[m * each : (m + 1) * each])}, {left[m][k]}, {right[k]}"

@@ -27,6 +27,8 @@ TYPE_NAMES = {
     **{dtype: f"u{8 * dtype.itemsize}" for dtype in dtypes.UNSIGNED},
     **{dtype: f"f{8 * dtype.itemsize}" for dtype in dtypes.FLOATS},
     **dict.fromkeys(dtypes.MINIFLOATS | dtypes.NIBBLES, "b8"),
+    dtypes.float8_e4m3fn: "e4m3",
+    dtypes.float8_e5m2: "e5m2",
     dtypes.bfloat16: "bf16",
     dtypes.bool_: "pred",
 }
@@ -42,6 +44,12 @@ def _mma(operand: DType, m: int, k: int) -> MatrixInstruction:
     d = Layout.of(2, [Digit(1, 2, 1), rows], [Digit(1, 4, 2), Digit(0, 8, 1)])
     total, item = TYPE_NAMES[dtypes.accumulator_of(operand)], TYPE_NAMES[operand]
     return MatrixInstruction(f"mma.sync.aligned.m{m}n8k{k}.row.col.{total}.{item}.{item}.{total}", operand, a, b, d)
+
+
+def _wgmma(a: DType, b: DType) -> GroupInstruction:
+    depth = 32 // a.itemsize
+    fragment = _mma(a, 16, depth)._replace(second=b)
+    return GroupInstruction("wgmma.mma_async.sync.aligned", a, 4 * WAVE, 64, 256, depth, fragment)
 
 
 def _ldmatrix(count: int, itemsize: int, transposes: bool) -> SharedRead:
@@ -90,9 +98,9 @@ _SM_90 = replace(
     compute_units=132,
     rates=Rates(2048, 32, 1750),
     shared_bytes=227 << 10,
-    group_instructions=tuple(
-        GroupInstruction("wgmma.mma_async.sync.aligned", operand, 4 * WAVE, 64, 256, 16, _mma(operand, 16, 16))
-        for operand in (dtypes.float16, dtypes.bfloat16)
+    group_instructions=(
+        *(_wgmma(operand, operand) for operand in (dtypes.float16, dtypes.bfloat16)),
+        *(_wgmma(a, b) for a in dtypes.OCP_FLOAT8 for b in dtypes.OCP_FLOAT8),
     ),
     casts=_SM_80.casts | {(dtypes.float8_e4m3fn, dtypes.float32)},  # the reverse saturates, as `astype` does not
     largest_cluster=8,

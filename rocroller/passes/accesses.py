@@ -69,6 +69,8 @@ class Indices:
             return self._value_is_multiple(self.bound[atom], factor)
         if type(atom) is Call and atom.function in ("min", "max", "select"):
             return all(self.is_multiple(arg, factor) for arg in atom.args[-2:])
+        if type(atom) is Call and atom.function == "floordiv" and type(atom.args[1]) is int and atom.args[1] > 0:
+            return self.is_multiple(atom.args[0], factor * atom.args[1])
         return False
 
     def _value_is_multiple(self, node: Node, factor: int, depth: int = 8) -> bool:

@@ -14,6 +14,8 @@ from rocroller.passes.grids import flatten_grids
 from rocroller.passes.lanes.kernels import lower_to_lanes
 from rocroller.passes.layouts.assign import assign_layouts
 from rocroller.passes.loops import drop_ragged_trips, hoist_invariants
+from rocroller.passes.narrow.compact import compact_loads
+from rocroller.passes.narrow.products import factor_products, match_products
 from rocroller.passes.operands import align_operands
 from rocroller.passes.pipelining import pipeline_loops
 from rocroller.passes.products import accumulate_in_products, unbatch_products
@@ -27,6 +29,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     specialise_strides,
     choose_tiles,
     simplify,
+    factor_products,
     align_operands,
     fuse,
     flatten_grids,
@@ -36,6 +39,8 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     accumulate_in_products,
     stream_sums,
     separate_edges,
+    compact_loads,  # after the last `simplify`, which would fold its views back into loads
+    match_products,
     assign_layouts,
     expand_elementwise,
     drop_dead_nodes,

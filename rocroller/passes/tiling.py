@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
+from math import gcd, inf
 from typing import Any
 
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import ExpressionRewriter
-from rocroller.ir.dtypes import DType
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.loop_costs import TILES, depth_of
 from rocroller.ir.nodes import Buffer, Node, Program
 from rocroller.passes.context import Context
+from rocroller.passes.narrow.plans import product_form
 
 WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
 LONGEST_RESIDENT_ROW = 16384  # elements in one workgroup; a longer row is read again by each loop over it
@@ -49,13 +49,13 @@ def _at_most(extent: Index, limit: int, context: Context) -> bool:
 
 
 def product_tile(
-    extents: Sequence[Index], batches: Index, operand: DType, products: int, context: Context
+    extents: Sequence[Index], batches: Index, products: Sequence[Node], count: int, context: Context
 ) -> tuple[int, int, int]:
-    """The (m, n, k) tile that the model finds fastest, where several products share the registers."""
-    target, facts, itemsize = context.target, context.facts, operand.itemsize
-    is_native = any(instruction.operand == operand for instruction in target.matrix_instructions)
-    largest = target.unit_registers // 2 // products // max(itemsize // 2, 1) if is_native else _SCALAR_AREA
-    may_share = int(products == 1 and context.config.stream_k != "off")
+    """The (m, n, k) tile that the model finds fastest, where `count` products share the registers."""
+    target, facts, form = context.target, context.facts, product_form(products, context)
+    itemsize, is_native, extents = form.itemsize, form.is_native, (*extents[:2], extents[2] // form.packing)
+    largest = target.unit_registers // 2 // (count * form.sums) // max(itemsize // 2, 1) if is_native else _SCALAR_AREA
+    may_share = int(count == 1 and context.config.stream_k != "off")
     known = [x if facts.is_host(x) else _LONG for x in (*extents, batches)]
     row_step = max((row.rows for row in target.group_instructions), default=1)
     chip = target.compute_units, *target.rates
@@ -63,7 +63,7 @@ def product_tile(
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
     rows, columns = TILES[choice]
-    depth = depth_of(rows, columns, itemsize) if is_native else _SCALAR_DEPTH
+    depth = gcd(depth_of(rows, columns, itemsize) * form.packing, form.block) if is_native else _SCALAR_DEPTH
     return shrunk(rows, context, 16, 2, 1), shrunk(columns, context, 16, 2), shrunk(depth, context, min(depth, 16), 3)
 
 
@@ -146,7 +146,7 @@ def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) ->
         operand, count = product.args[0].dtype, len(products)
         if count > 1:  # chained products keep whole rows in each wave, so only the rows are the model's to choose
             lengths[1:] = _CHAINED_ROWS, _LONG
-        rows, columns, depth = product_tile(lengths, batches, operand, count, context)
+        rows, columns, depth = product_tile(lengths, batches, [product], count, context)
         if count > 1:
             rows, columns = min(next_power_of_two(rows), _CHAINED_ROWS), _DEPTH_BYTES // operand.itemsize
             depth = columns

@@ -53,3 +53,35 @@ def assert_same_values(actual, expected):
     wide = [x.astype(np.float64) for x in (actual, expected)]
     np.testing.assert_array_equal(*wide, str(expected.dtype))
     np.testing.assert_array_equal(*[np.signbit(x) & (x == 0) for x in wide], str(expected.dtype))
+
+
+def packed_bytes(x):
+    """The last axis, low bits first, by NumPy's own packing of bits."""
+    bits = np.unpackbits(x.view(np.uint8)[..., None], axis=-1, bitorder="little")[..., : width(x.dtype)]
+    return np.packbits(bits.reshape(*x.shape[:-1], -1), axis=-1, bitorder="little")
+
+
+def any_values(dtype, shape, seed=0):
+    """Drawn from all the finite values of a narrow type; for a wider one, near 1."""
+    random = np.random.default_rng(seed)
+    if np.dtype(dtype).itemsize > 1:
+        return random.normal(size=shape).astype(dtype)
+    return random.choice(finite_values(dtype), shape).astype(dtype)
+
+
+def any_scales(dtype, shape, seed=0):
+    return (2.0 ** np.random.default_rng(seed).uniform(-5, 5, shape)).astype(dtype)
+
+
+def scaled(data, scales, *blocks):
+    """In float64. The blocks are those of the last axes."""
+    factors = scales.astype(np.float64)
+    for axis, block in enumerate(blocks, -len(blocks)):
+        factors = factors.repeat(block, axis).take(range(data.shape[axis]), axis)
+    return data.astype(np.float64) * factors
+
+
+def assert_product(result, a, b, tolerance=2.0**-20):
+    """`a @ b.T` of float64s, within what the order of a float32 sum explains."""
+    error, size = abs(result.astype(np.float64) - a @ b.mT), abs(a) @ abs(b.mT)
+    assert (error <= tolerance * size).all(), f"{np.nanmax(error / size)} of the terms' size, or NaN"

@@ -8,7 +8,7 @@ from rocroller.amdgpu.targets import TARGETS as AMD
 from rocroller.ir import dtypes, expr
 from rocroller.nvptx.targets import TARGETS as NVIDIA
 from rocroller.passes.layouts.moves import choose_arrangement, register_move
-from rocroller.passes.layouts.schemes import blocked, product_scheme
+from rocroller.passes.layouts.schemes import Operands, blocked, product_scheme
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 SIZES = st.integers(1, 130)
@@ -43,7 +43,7 @@ def test_a_blocked_layout_holds_every_element_equally_often(sizes, threads, bloc
     TARGETS,
 )
 def test_a_schemes_layouts_fit_together(sizes, threads, operand, wishes, target):
-    scheme = product_scheme(sizes, operand, threads, *wishes, target)
+    scheme = product_scheme(sizes, Operands((operand, operand)), threads, *wishes, target)
     (m, k), (depth, n) = scheme.a.shape, scheme.b.shape
     assert (k, (m, n)) == (depth, scheme.d.shape)
     assert np.all(np.array([m, n, k]) >= sizes)

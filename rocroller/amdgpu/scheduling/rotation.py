@@ -12,6 +12,11 @@ _COVERED = 96  # cycles: the first reads of LDS, while other waves are at theirs
 _LARGEST_SHARE = 4  # of a trip's products, at most one in this many
 
 
+def _factors(product: Op) -> list[Word]:
+    """With their scales."""
+    return [word for x in (*product.operands[1:3], *product.operands[4:]) for word in words_in(x)]
+
+
 def _last_products(block: Block, spare: int) -> list[Op]:
     """Those that add in place, whose factors are new on each trip, and whose registers the trip then leaves alone.
     The factors keep their registers throughout the loop, and may take `spare` of them."""
@@ -28,9 +33,9 @@ def _last_products(block: Block, spare: int) -> list[Op]:
         if len(chosen) == wanted:
             break
         if op.row.unit is Unit.MATRIX:
-            d, a, b, c = op.operands
+            d, c = op.operands[0], op.operands[3]
             is_free = written.isdisjoint(op.reads) and read.isdisjoint(d)
-            own = words_in(a) + words_in(b)
+            own = _factors(op)
             factors.update(*[word.group or (word,) for word in own])
             if not (is_free and d == c and fresh.isdisjoint(d) and fresh.issuperset(own) and len(factors) <= spare):
                 break
@@ -47,7 +52,7 @@ def rotate_loops(routine: Routine, spare: int) -> bool:
     for before, block, after in zip(blocks, blocks[1:], blocks[2:], strict=False):
         if block.target is not block or not (products := _last_products(block, spare)):
             continue
-        factors = dict.fromkeys(word for op in products for x in op.operands[1:3] for word in words_in(x))
+        factors = dict.fromkeys(word for op in products for word in _factors(op))
         at = before.free_part()
         before.ops[at:at] = [make_op(routine.isa["v_mov_b32"], (word, 0), line=products[0].line) for word in factors]
         block.ops = products + [op for op in block.ops if op not in products]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from rocroller.amdgpu.machine import NO_MODIFIERS
+from rocroller.amdgpu.selection.conversions import locate
 from rocroller.amdgpu.selection.emitter import Emitter, in_vgpr
 from rocroller.amdgpu.selection.integers import word_op
 from rocroller.amdgpu.selection.selector import Selector, rule
-from rocroller.amdgpu.targets import WAVE
+from rocroller.amdgpu.targets import F8F6F4, WAVE
 from rocroller.amdgpu.virtual import Op, Value, Word, words_in
 from rocroller.ir import dtypes, ops
 from rocroller.ir.nodes import Node
@@ -42,8 +45,22 @@ def _multiply(s: Selector, node: Node) -> Value:
         if not (is_own and s.uses[sums] == 1 and c[0].depth == s.depth):
             d = s.new("v", len(c))
             s.merges.append((2 * s.scopes[s.depth].block.loops, d[0], c[0]))
-    s.code.append(Op(s.isa[node.attrs["instruction"].name], (d, a, b, c), reads, d, NO_MODIFIERS, s.line))
+    name, scales, modifiers = _variant(s, node)
+    s.code.append(Op(s.isa[name], (d, a, b, c, *scales), reads + scales, d, modifiers, s.line))
     return d
+
+
+def _variant(s: Selector, node: Node) -> tuple[str, list[Word], Mapping[str, int]]:
+    """A product's instruction, the registers that hold its scales, and what names its formats and their bytes."""
+    instruction = node.attrs["instruction"]
+    if instruction.scales is None:
+        return instruction.name, [], NO_MODIFIERS
+    modifiers = dict(zip(("cbsz", "blgp"), map(F8F6F4.index, instruction.operands), strict=True))
+    if len(node.args) == 3:
+        return instruction.name, [], modifiers
+    (a, first), (b, second) = (locate(s, scale) for scale in node.args[3:])
+    modifiers |= {"op_sel": first & 1 | (second & 1) << 1, "op_sel_hi": first >> 1 | second & 2}
+    return instruction.name.replace("mfma", "mfma_scale"), [s.held("v", a), s.held("v", b)], modifiers
 
 
 def _through_dpp(e: Emitter, name: str, mask: int, x: Word, *others: Word) -> Value:

@@ -15,6 +15,7 @@ from rocroller.ir.ops import Op
 from rocroller.ir.target import Target
 from rocroller.passes.context import Context
 from rocroller.passes.expansions.accuracy import Accuracy, needing_full_accuracy
+from rocroller.passes.expansions.minifloats import field
 from rocroller.passes.expansions.values import Site, Value, apply, fma
 from rocroller.passes.simplify import count_uses
 
@@ -44,6 +45,8 @@ def lower_elementwise(
         return values[0].astype(dtype).node
     if op is ops.BITCAST:
         return values[0].view(dtype).node
+    if op is ops.FIELD:
+        return field(dtype, *values).node
     if accuracy is Accuracy.REDUCED and dtype == float32 and op.name in _HAVE_REDUCED_FORMS:
         from rocroller.passes.expansions.reduced import FORMS
 

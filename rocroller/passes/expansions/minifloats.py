@@ -23,6 +23,13 @@ def low_field(x: Value, width: int, signed: bool) -> Value:
     return (word << 32 - width).signed >> 32 - width if signed else word & (1 << width) - 1
 
 
+def field(dtype: DType, low: Value, high: Value, shift: Value) -> Value:
+    """A packed element. One of 4 bits never reaches into the next byte."""
+    width = dtypes.PACKED_WIDTHS[dtype]
+    bits = low.astype(uint32) if width == 4 else (high.astype(uint32) << 8) | low.astype(uint32)
+    return ((bits >> shift) & (1 << width) - 1).astype(uint8).view(dtype)
+
+
 def decoded(x: Value) -> Value:
     """The fields move to their places in a float32, and a product corrects the bias, for subnormals too."""
     if x.dtype == dtypes.float8_e5m2:

@@ -194,8 +194,7 @@ def _product_tiling(kernel: Fused, context: Context) -> Tiling:
     batches = expr.product(kernel.extents[axis] for axis in batch)
     tile = context.config.tile_shape
     if not tile:
-        operand = max((term.node.args[0].dtype for term in products), key=lambda dtype: dtype.itemsize)
-        tile = tiling.product_tile(extents, batches, operand, len(products), context)
+        tile = tiling.product_tile(extents, batches, [term.node for term in products], len(products), context)
     elif len(tile) != 3:
         cause = f"The option tile is (m, n, k) for a matrix product, not {context.config.tile}."
         raise ValueError(describe(cause, products[0].node.line))

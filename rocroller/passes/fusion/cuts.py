@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from rocroller.ir import expr, ops
 from rocroller.ir.nodes import Node, Region
+from rocroller.passes.narrow.factors import factors_of
 
 
 def is_inline(node: Node) -> bool:
@@ -57,7 +58,9 @@ def cuts_around_products(region: Region) -> set[Node]:
             for arg in node.args:
                 end_epilogue_before(arg)
         if node.op is ops.DOT:
-            for operand in node.args:
+            # Narrow data and its scales are stored apart, for the product to take as they are.
+            parts = [part.node for x in factors_of(node) for part in (x.data, x.scale) if part]
+            for operand in (*parts, node.args[2]):
                 while operand.op is ops.VIEW:
                     operand = operand.args[0]
                 if operand in after_reduction:

@@ -13,7 +13,7 @@ from rocroller.ir.nodes import Node
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.lanes.folding import constant_of
 from rocroller.passes.lanes.indices import Frame, IndexLowering
-from rocroller.passes.lanes.words import from_words, join, joined_type, split, to_words
+from rocroller.passes.lanes.words import from_words, join, joined_type, split, to_words, zero_bits
 from rocroller.passes.layouts.moves import View, offset_of, plan_access
 
 Tile = list[Node]  # a lane's scalars, by slot
@@ -64,7 +64,7 @@ class MemoryLowering:
         frame = self.index.frame(layout)._replace(offsets=[layout.offsets[group[0]] for group in groups])
         is_owner = 1 if node.op is ops.LOAD else expr.zero(copy_number(layout, self.index.thread))
         masks = self.masks(expr.all_of([node.attrs["when"], within(node.shape), is_owner]), frame)
-        result = [b.constant(0, buffer.dtype)] * layout.slot_count
+        result = [zero_bits(b, buffer.dtype)] * layout.slot_count
         offsets = frame.each(node.attrs["offset"] * buffer.dtype.itemsize)
         for group, offset, mask in zip(groups, offsets, masks, strict=True):
             mask = b.pure(ops.AND, (mask, dynamic[1][group[0]]), bool_) if dynamic else mask

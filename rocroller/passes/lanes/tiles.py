@@ -16,7 +16,7 @@ from rocroller.passes.lanes.graph import forget_after
 from rocroller.passes.lanes.indices import Frame, IndexLowering
 from rocroller.passes.lanes.memory import MemoryLowering, Tile
 from rocroller.passes.lanes.spans import SpanAccess
-from rocroller.passes.lanes.words import shuffled
+from rocroller.passes.lanes.words import shuffled, zero_bits
 from rocroller.passes.layouts.schemes import replicated
 
 
@@ -111,7 +111,7 @@ class TileLowering:
         self.index.variables[node.attrs["variable"]] = self.scalar(node.args[0])
 
     def _fill_padding(self, node: Node) -> Tile:
-        axis, layout, zero = node.attrs["axis"], self.layout_of(node), self.b.constant(0, node.dtype)
+        axis, layout, zero = node.attrs["axis"], self.layout_of(node), zero_bits(self.b, node.dtype)
         masks = self.memory.masks(expr.less(expr.position(axis), node.shape[axis]), self.index.frame(layout))
         return [
             self.b.compute(ops.WHERE, *pair, zero) for pair in zip(masks, self.tile(node.args[0], layout), strict=True)

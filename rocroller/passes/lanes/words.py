@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rocroller.ir import ops
-from rocroller.ir.dtypes import DType, bool_, uint8, uint16, uint32
+from rocroller.ir.dtypes import PACKED_WIDTHS, DType, bool_, float8_e8m0fnu, uint8, uint16, uint32
 from rocroller.ir.nodes import Node, Shape
 from rocroller.passes.lanes.graph import LaneBuilder
 
@@ -19,6 +19,11 @@ def joined_type(dtype: DType, count: int) -> tuple[DType, Shape]:
     if count == 1:
         return (uint8 if dtype == bool_ else dtype), ()
     return (uint16 if size == 2 else uint32), (size // 4,) if size > 4 else ()
+
+
+def zero_bits(b: LaneBuilder, dtype: DType) -> Node:
+    """What a masked load gives. E8M0 has no zero, so there it is the least number."""
+    return b.constant(2.0**-127 if dtype == float8_e8m0fnu else 0, dtype)
 
 
 def join(b: LaneBuilder, items: Sequence[Node]) -> Node:
@@ -47,6 +52,23 @@ def split(b: LaneBuilder, value: Node, dtype: DType, count: int) -> list[Node]:
     words = split(b, value, uint32, count * dtype.itemsize // 4) if value.shape else [b.cast(value, uint32)]
     items = range(min(4 // dtype.itemsize, count))
     return [b.pure(ops.UNPACK, (word,), dtype, (), _ITEM[item]) for word in words for item in items]
+
+
+def packed(b: LaneBuilder, items: Sequence[Node]) -> list[Node]:
+    """Elements of 4 or 6 bits as the bytes that pack them, worked out a word at a time."""
+    width, found = PACKED_WIDTHS[items[0].dtype], []
+
+    def closed(word: Node, field: int, gap: int, repeats: int) -> Node:
+        """Each two fields of so many bits, without the gap between them."""
+        low = ((1 << field) - 1) * repeats
+        moved = b.compute(ops.SHIFT_RIGHT, word, b.constant(gap, uint32))
+        parts = (b.compute(ops.AND, x, b.constant(mask, uint32)) for x, mask in ((word, low), (moved, low << field)))
+        return b.compute(ops.OR, *parts)
+
+    for first in range(0, len(items), 4):
+        pairs = closed(join(b, items[first : first + 4]), width, 8 - width, 0x10001)
+        found += split(b, pairs, uint8, 4)[::2] if width == 4 else split(b, closed(pairs, 12, 4, 1), uint8, 4)[:3]
+    return found
 
 
 def to_words(b: LaneBuilder, x: Node) -> list[Node]:

@@ -18,7 +18,7 @@ from rocroller.passes.grids import map_kernels
 from rocroller.passes.layouts.choice import ACCESSES, LayoutChoice, fastest_axis, kept_axes
 from rocroller.passes.layouts.exchanges import scratch_bytes
 from rocroller.passes.layouts.moves import choose_arrangement, panelled, register_move
-from rocroller.passes.layouts.schemes import blocked, replicated
+from rocroller.passes.layouts.schemes import blocked, operand_layouts, replicated
 from rocroller.passes.simplify import axis_map
 
 _SECTOR_BYTES = 32  # a wave that touches fewer adjacent bytes wastes memory transactions
@@ -39,10 +39,10 @@ def assign_layouts(program: Program, context: Context) -> Program:
 
 
 def is_zero_past_end(tile: Node, axis: int) -> bool:
-    """Whether a tile's padding along an axis is known to be zeros, as a load leaves it."""
-    if tile.dtype == dtypes.float8_e8m0fnu:  # it has no zero
+    """Whether a tile's padding along an axis is known to be zero bits, as a load leaves it."""
+    if tile.op is ops.CAST and dtypes.float8_e8m0fnu in (tile.dtype, tile.args[0].dtype):  # which has no zero
         return False
-    if tile.op is ops.CAST:
+    if tile.op is ops.CAST or tile.op is ops.BITCAST:
         return is_zero_past_end(tile.args[0], axis)
     if tile.op is ops.VIEW and axis in (axes := axis_map(tile) or ()):
         source, along = tile.args[0], axes.index(axis)
@@ -109,14 +109,16 @@ class _Assigner(Rewriter):
         scheme, body = self.choice.schemes[self.old], self.region.body
         first = len(body)
         if isinstance(scheme, GroupScheme):
-            a, b = self.group_operands(node.args[0], node.args[1], scheme)
+            operands = list(self.group_operands(node.args[0], node.args[1], scheme))
         else:
-            a, b = self.operand(node.args[0], scheme.a, 1), self.operand(node.args[1], scheme.b, 0)
-            # Both operands are written before either is read, so that one barrier serves them.
-            body[first:] = sorted(body[first:], key=lambda x: x.op is ops.FROM_SHARED or x is a or x is b)
+            tiles = zip((*node.args[:2], *node.args[3:]), operand_layouts(node, scheme), (1, 0, 1, 0), strict=False)
+            operands = [self.operand(*each) for each in tiles]
+            # All operands are written before any is read, so that one barrier serves them.
+            body[first:] = sorted(body[first:], key=lambda x: x.op is ops.FROM_SHARED or x in operands)
+        a, b, *scales = operands
         self.context.notes.append(f"{node.line}: multiplies {a.sizes} by {b.sizes} with {scheme}.")
-        args = a, b, self.coerce(node.args[2], scheme.d)
-        return self.add(node.copy(args=args, attrs={"scheme": scheme}, layout=scheme.d))
+        args = a, b, self.coerce(node.args[2], scheme.d), *scales
+        return self.add(node.copy(args=args, attrs=node.attrs | {"scheme": scheme}, layout=scheme.d))
 
     def group_operands(self, a: Node, b: Node, scheme: GroupScheme) -> tuple[Node, Node]:
         """Copies in shared memory; but a stays in registers if it is there already."""
@@ -135,6 +137,7 @@ class _Assigner(Rewriter):
         tile = self.operand(tile, layout, summed, sizes[summed])
         tile = tile if tile.layout else self.filled(tile, summed, layout)
         along = max((summed, 1 - summed), key=lambda axis: (layout.run(axis), layout.run(axis, self.target.wave)))
+        along = summed if tile.dtype.itemsize == 1 else along  # group instructions do not transpose bytes
         shape = tuple(map(max, sizes, layout.shape))
         arrangement = panelled(shape, along, tile.dtype.itemsize, 0 if along == summed else unit)
         attrs = {"arrangement": arrangement, "shared_bytes": arrangement.size * tile.dtype.itemsize, "is_fixed": True}

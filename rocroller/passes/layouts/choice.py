@@ -14,17 +14,22 @@ from dataclasses import dataclass, field
 from math import prod
 
 from rocroller.ir import expr, ops
+from rocroller.ir.dtypes import PACKED_WIDTHS
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node
 from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import VECTOR_BYTES, Indices, contiguous_axis
 from rocroller.passes.context import Context
-from rocroller.passes.layouts.schemes import Scheme, blocked, by_rows, group_scheme, in_pairs, product_scheme
+from rocroller.passes.layouts.schemes import Operands, Scheme, blocked, by_rows, group_scheme, in_pairs, product_scheme
+from rocroller.passes.layouts.views import Following, links
 from rocroller.passes.layouts.workgroups import choose_team
+from rocroller.passes.narrow.compact import Rate
 from rocroller.passes.simplify import axis_map
 from rocroller.passes.tiling import next_power_of_two
 
 ACCESSES = (ops.LOAD, ops.STORE, ops.ATOMIC)
+_MOST_PACKED = 4  # elements that it takes to fill whole bytes
+_LEAST_OPERAND_RUN = 4  # bytes that a lane loads of a product's small operand, even if other lanes load them too
 _SUMMED_RUN_BYTES = 8  # that a lane should write at once, where a product reads across the rows that were loaded
 
 
@@ -33,7 +38,8 @@ class _Group:
     sizes: tuple[int, ...]
     members: list[Node]
     layout: Layout | None = None
-    followers: list[tuple[Node, Sequence[int | None]]] = field(default_factory=list)  # and their axes in this group
+    followers: list[tuple[Node, Following]] = field(default_factory=list)
+    denser: list[tuple[Node, int, Rate]] = field(default_factory=list)  # followers with fewer elements along an axis
     summed: tuple[int, int] | None = None  # an axis that a product sums over, and the run wanted along it
 
 
@@ -66,7 +72,7 @@ class LayoutChoice:
         for group in sorted(dict.fromkeys(self.groups.values()), key=_precedence, reverse=True):
             if group.layout is None:
                 accesses = [node for node in group.members if node.op in ACCESSES]
-                self.spread(group, self.streaming(group.sizes, accesses, group.summed))
+                self.spread(group, self.streaming(group.sizes, accesses, group.summed, self.dense_accesses(group)))
 
     def __getitem__(self, node: Node) -> Layout | None:
         group = self.groups.get(node)
@@ -88,11 +94,12 @@ class LayoutChoice:
             groups[0].sizes = tuple(map(max, groups[0].sizes, other.sizes))
             groups[0].members += other.members
             groups[0].followers += other.followers
+            groups[0].denser += other.denser
             self.groups.update(dict.fromkeys(other.members, groups[0]))
 
-    def follow(self, leader: Node, follower: Node, axes: Sequence[int | None]) -> None:
+    def follow(self, leader: Node, follower: Node, how: Following) -> None:
         if leader in self.groups and follower in self.groups:
-            self.groups[leader].followers.append((follower, axes))
+            self.groups[leader].followers.append((follower, how))
 
     def connect(self, node: Node) -> None:
         if node.op.effect is ops.Effect.NESTED:
@@ -101,25 +108,23 @@ class LayoutChoice:
             for place in range(1, len(node.results) + 1):
                 self.join(values[-place] for values in (node.results, *flows))
         elif node.op is ops.VIEW:
-            if (axes := axis_map(node)) is not None:
-                self.follow(node, node.args[0], axes)
-                if prod(node.sizes) == prod(node.args[0].sizes):
-                    self.follow(
-                        node.args[0], node, [axes.index(n) if n in axes else None for n in range(len(node.shape))]
-                    )
+            for leader, follower, how, thinning in links(node):
+                self.follow(leader, follower, how)
+                if thinning and leader in self.groups and follower in self.groups:
+                    self.groups[leader].denser.append((follower, *thinning))
         elif node.op is ops.REDUCE:
             self.join((node, *node.args))
             self.join(node.results)
-            self.follow(node, node.results[0], kept_axes(node))
+            self.follow(node, node.results[0], lambda layout: layout.with_axes(kept_axes(node)))
         else:
-            self.join((node, *node.results, *(node.args[2:] if node.op is ops.DOT else node.args)))
+            self.join((node, *node.results, *(node.args[2:3] if node.op is ops.DOT else node.args)))
 
     def spread(self, first: _Group, layout: Layout) -> None:
         pending = [(first, layout)]
         for group, layout in pending:
             if group.layout is None and all(map(int.__le__, group.sizes, layout.shape)):
                 group.layout = layout
-                pending += [(self.groups[node], layout.with_axes(axes)) for node, axes in group.followers]
+                pending += [(self.groups[node], found) for node, how in group.followers if (found := how(layout))]
 
     # Choices
 
@@ -127,10 +132,12 @@ class LayoutChoice:
         results = {self.groups.get(node) for node in products} - {None}
         is_chained = any(self.groups.get(node.args[0]) in results for node in products)
         for node in products:
-            a, b, _ = node.args
-            sizes = node.sizes[0], node.sizes[1], a.sizes[1]
-            scheme = group_scheme(sizes, a.dtype, self.threads, self.target) or product_scheme(
-                sizes, a.dtype, self.threads, is_chained, _fastest_loaded(b) == 1, self.target
+            a, b, _, *scales = node.args
+            operands = Operands(node.attrs.get("formats", (a.dtype, b.dtype)), bool(scales))
+            depth = a.sizes[1] if a.dtype == operands.types[0] else a.sizes[1] * 8 // PACKED_WIDTHS[operands.types[0]]
+            sizes = node.sizes[0], node.sizes[1], depth
+            scheme = group_scheme(sizes, operands, self.threads, self.target) or product_scheme(
+                sizes, operands, self.threads, is_chained, _fastest_loaded(b) == 1, self.target
             )
             self.schemes[node] = scheme
             if node in self.groups:
@@ -140,6 +147,9 @@ class LayoutChoice:
                 run = max(_SUMMED_RUN_BYTES // a.dtype.itemsize, 1)
                 self.mark_summed(a, 1, min(run, scheme.a.run(1)))
                 self.mark_summed(b, 0, min(run, scheme.b.run(0)))
+            elif a.dtype.itemsize == 1:
+                self.mark_summed(a, 1, _SUMMED_RUN_BYTES)
+                self.mark_summed(b, 0, _SUMMED_RUN_BYTES)
 
     def mark_summed(self, operand: Node, axis: int, run: int) -> None:
         pending, seen = [(operand, axis)], {operand}
@@ -166,25 +176,45 @@ class LayoutChoice:
             and self.context.may_spend()
         )
 
+    def dense_accesses(self, group: _Group) -> list[tuple[Node, Rate]]:
+        """Those of packed forms of a group's tiles, which have at least one element for every few of the group's."""
+        return [
+            (access, rate)
+            for node, axis, rate in group.denser
+            for access in self.groups[node].members
+            if access.op in ACCESSES and fastest_axis(access) == axis and rate.down <= _MOST_PACKED
+        ]
+
     def streaming(
-        self, sizes: tuple[int, ...], accesses: Sequence[Node], summed: tuple[int, int] | None = None
+        self,
+        sizes: tuple[int, ...],
+        accesses: Sequence[Node],
+        summed: tuple[int, int] | None = None,
+        dense: Sequence[tuple[Node, Rate]] = (),
     ) -> Layout:
         """Lanes side by side in memory, each with the widest vector that the accesses allow."""
         votes: Counter[int | None] = Counter()
         direct = [access for access in accesses if not self.is_staged(access, sizes)]
-        for access in direct or accesses:
+        for access in (*(direct or accesses), *(access for access, _ in dense)):
             votes[fastest_axis(access)] += 2 + (access.op is ops.STORE)
         del votes[None]
         order = sorted(range(len(sizes)), key=lambda axis: (sizes[axis] > 1, votes[axis], axis), reverse=True)
         fastest, share = order[0], 1 << max(prod(sizes) // self.threads, 1).bit_length() - 1
+        share = max(share, _LEAST_OPERAND_RUN * bool(self.schemes and _are_byte_loads(accesses)))
         widths = [
             self.indices.widest(x, fastest, min(share, VECTOR_BYTES)) for x in accesses if fastest_axis(x) == fastest
         ]
-        runs = {fastest: max(widths, default=1)}
-        if len(order) > 1 and sizes[order[1]] > 1 and accesses and not direct:
+        run = max(widths, default=1)
+        for access, (up, down) in dense:
+            if fastest_axis(access) == fastest:
+                # Packed bytes move as words at least; and as vectors, if nothing wider wants lanes side by side.
+                groups = min(VECTOR_BYTES if not widths else 4, max(share // down, 1))
+                run = max(run, down * (groups if self.indices.widest(access, fastest, groups * up) > 1 else 1))
+        runs = {fastest: run}
+        if len(order) > 1 and sizes[order[1]] > 1 and accesses and not direct and not dense:
             return by_rows(sizes, self.threads, fastest, order[1])
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
-            runs[summed[0]] = min(summed[1], next_power_of_two(prod(sizes) // self.threads) // runs[fastest])
+            runs[summed[0]] = min(summed[1], next_power_of_two(prod(sizes) // self.threads) // run) or 1
             return in_pairs(blocked(sizes, self.threads, order, runs))
         return blocked(sizes, self.threads, order, runs)
 
@@ -198,6 +228,10 @@ def _operand(node: Node) -> Node:
     return node.args[0] if node.op is ops.REDUCE or node.op is ops.SCAN else node
 
 
+def _are_byte_loads(accesses: Sequence[Node]) -> bool:
+    return all(access.op is ops.LOAD and access.dtype.itemsize == 1 for access in accesses)
+
+
 def _precedence(group: _Group) -> tuple[int, int]:
     ranks = {ops.LOAD: 2, ops.ATOMIC: 1, ops.STORE: 1}
-    return prod(group.sizes), max(ranks.get(node.op, 0) for node in group.members)
+    return prod(group.sizes), max(bool(group.denser), *(ranks.get(node.op, 0) for node in group.members))

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from rocroller.ir import dtypes
 from rocroller.ir.dtypes import DType
 from rocroller.ir.layouts import Digit, Layout
-from rocroller.ir.target import GroupScheme, MatrixInstruction, Target
+from rocroller.ir.nodes import Node
+from rocroller.ir.packing import group_of
+from rocroller.ir.target import SCALE_BLOCK, GroupScheme, MatrixInstruction, Target
 from rocroller.passes.accesses import VECTOR_BYTES
 
 _SEGMENT = 32  # adjacent elements that neighbouring lanes should cover, for whole memory transactions
@@ -89,16 +91,35 @@ class Scheme(NamedTuple):
     a: Layout
     b: Layout
     d: Layout
+    scales: tuple[Layout, ...] = ()  # a's and b's, with a slot for each of their groups
 
     def __repr__(self) -> str:
         return f"{self.instruction or 'fma'}{list(self.repeats)}{' swapped' if self.swapped else ''}"
 
 
-def matrix_instruction(operand: DType, threads: int, rows: int, target: Target) -> MatrixInstruction | None:
-    """The smallest; or a larger one, if every wave can have its own among `rows`."""
-    found = [row for row in target.matrix_instructions if row.operand == operand and threads % target.wave == 0]
-    fitting = found[:1] + [row for row in found[1:] if rows % (row.d.shape[0] * threads // target.wave) == 0 < rows]
-    return fitting[-1] if fitting else None
+class Operands(NamedTuple):
+    """What a product multiplies."""
+
+    types: tuple[DType, DType]
+    has_scales: bool = False
+
+
+def matrix_instruction(
+    operands: Operands, depth: int, threads: int, rows: int, target: Target
+) -> MatrixInstruction | None:
+    """The smallest; or a deeper one that the tile fills; or a taller one, if each wave has its own among `rows`."""
+    found = [
+        row
+        for row in target.matrix_instructions
+        if row.operands == operands.types and (row.scales or not operands.has_scales) and threads % target.wave == 0
+    ]
+
+    def fits(row: MatrixInstruction) -> bool:
+        if row.d == found[0].d:
+            return row.a.shape[1] < 2 * depth
+        return rows % (row.d.shape[0] * threads // target.wave) == 0 < rows
+
+    return [found[0], *filter(fits, found[1:])][-1] if found else None
 
 
 def _outer_product(lanes: int) -> tuple[Layout, Layout, Layout]:
@@ -122,14 +143,17 @@ def _opened(digits: Sequence[Digit], axis: int, at: int, factor: int) -> list[Di
 
 
 def product_scheme(
-    sizes: tuple[int, int, int], operand: DType, threads: int, whole_rows: bool, b_by_rows: bool, target: Target
+    sizes: tuple[int, int, int], operands: Operands, threads: int, whole_rows: bool, b_by_rows: bool, target: Target
 ) -> Scheme:
     """The scheme for tiles of at most (m, n, k). `whole_rows` keeps each row of the result within one wave if it can.
     `b_by_rows` says that B's elements are adjacent in memory along n."""
     # Chained products have vector work between them, for which fewer and larger instructions leave more time.
-    instruction = matrix_instruction(operand, threads, sizes[0] * whole_rows, target)
-    a, b, d = instruction[2:] if instruction else _outer_product(gcd(threads, target.wave))
-    if swapped := d.run(0) > d.run(1):
+    operand, wanted = operands.types[0], (sizes[2], threads, sizes[0] * whole_rows, target)
+    instruction = matrix_instruction(operands, *wanted)
+    if swapped := instruction is not None and instruction.d.run(0) > instruction.d.run(1):
+        instruction = matrix_instruction(operands._replace(types=operands.types[::-1]), *wanted)
+    a, b, d = instruction[2:5] if instruction else _outer_product(gcd(threads, target.wave))
+    if swapped:
         a, b, d = (layout.with_axes((1, 0)) for layout in (b, a, d))
     unit = (*d.shape, a.shape[1])
     need_m, need_n, repeats_k = (_cdiv(size, one) for size, one in zip(sizes, unit, strict=True))
@@ -152,6 +176,8 @@ def product_scheme(
     result_run = _RESULT_RUN if operand.itemsize < 4 else VECTOR_BYTES // dtypes.accumulator_of(operand).itemsize
     cooperative &= instruction is not None
     widen_k = 1 if cooperative else gcd(repeats_k, max(VECTOR_BYTES // operand.itemsize // run_k, 1))
+    if operands.has_scales:  # blocks stay whole, and a lane's scales for two steps are adjacent
+        run_k, widen_k = SCALE_BLOCK, gcd(repeats_k, 2)
     transposing = b_by_rows and any(read.itemsize == operand.itemsize for read in target.shared_reads)
     widen_n = 1 if cooperative or transposing else gcd(repeats_n, max(result_run // run_n, 1))
 
@@ -163,20 +189,34 @@ def product_scheme(
                 "m": (1, 1, repeats_m, unit[0]),
                 "n": (run_n, widen_n, repeats_n, unit[1]),
                 "k": (run_k, widen_k, repeats_k, unit[2]),
+                "s": (1, widen_k, repeats_k, unit[2] // SCALE_BLOCK),
             }[role]
             slots, lanes = _opened(slots, axis, at, factor), _opened(lanes, axis, at, factor)
             repeated[role] = [Digit(axis, factor, at), Digit(axis, count // factor, size * factor)]
         for role, count, stride in (("n", waves_n, unit[1] * repeats_n), ("m", waves_m, unit[0] * repeats_m)):
             lanes.append(Digit(roles.index(role), count, stride) if role in roles else Digit(None, count))
-        return Layout.of(2, slots + [digit for role in "knm" for digit in repeated.get(role, ())], lanes)
+        return Layout.of(2, slots + [digit for role in "sknm" for digit in repeated.get(role, ())], lanes)
 
     repeats = repeats_m, repeats_n, repeats_k
-    return Scheme(instruction, swapped, repeats, widen_k, tiled(a, "mk"), tiled(b, "kn"), tiled(d, "mn"))
+    one = instruction.scales if instruction and operands.has_scales else None
+    scales = (tiled(one, "ms"), tiled(one.with_axes((1, 0)), "sn")) if one else ()
+    return Scheme(instruction, swapped, repeats, widen_k, tiled(a, "mk"), tiled(b, "kn"), tiled(d, "mn"), scales)
 
 
-def group_scheme(sizes: tuple[int, int, int], operand: DType, threads: int, target: Target) -> GroupScheme | None:
+def operand_layouts(product: Node, scheme: Scheme) -> list[Layout]:
+    """Those of a product's a and b as they are given, which may be packed; and of any scales."""
+    layouts = [scheme.a, scheme.b, *scheme.scales]
+    for side, dtype in enumerate(product.attrs.get("formats", ())):
+        if dtype != product.args[side].dtype:
+            packed = layouts[side].rescaled(1 - side, *group_of(dtype)[::-1])
+            assert packed is not None
+            layouts[side] = packed
+    return layouts
+
+
+def group_scheme(sizes: tuple[int, int, int], operands: Operands, threads: int, target: Target) -> GroupScheme | None:
     """The scheme with a group instruction, if the target has one and the tiles are tall enough for it."""
-    instruction = next((row for row in target.group_instructions if row.operand == operand), None)
+    instruction = next((row for row in target.group_instructions if row.operands == operands.types), None)
     if instruction is None or threads % instruction.threads or 2 * sizes[0] <= instruction.rows:
         return None
     groups, parts, one = threads // instruction.threads, _cdiv(sizes[0], instruction.rows), instruction.fragment

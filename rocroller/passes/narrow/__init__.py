@@ -1,0 +1,1 @@
+"""Narrow operands: loading them compactly, and finding the matrix instruction that multiplies them."""
