@@ -37,6 +37,8 @@ def _install_and_run(folder, requirement):
     assert package.startswith(str(folder.resolve() / "venv"))
     for data in ("py.typed", "emulator/profiling/page.html"):
         assert os.path.exists(os.path.join(package, data))
+    examples = "from rocroller.tools.selftest import examples; print(*examples())"
+    assert "softmax" in _run(python, "-c", examples, cwd=folder)
     assert "emulator:gfx942" in _run(folder / "venv/bin/rocroller", "info", cwd=folder)
 
 

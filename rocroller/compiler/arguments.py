@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rocroller.frontend import NumberArgument, trees
-from rocroller.ir import dtypes
+from rocroller.ir import dtypes, limits
 from rocroller.ir.errors import describe
 from rocroller.ir.expr import Var
 from rocroller.ir.nodes import Buffer
@@ -193,14 +193,15 @@ class Arguments:
             self._visit(grid, "the grid")
         self.signature = tuple(self._parts)
 
-    def _visit(self, value: Any, label: str) -> None:
+    def _visit(self, value: Any, label: str, depth: int = 0) -> None:
+        trees.require_depth(depth)
         if type(value) in NUMBER_TYPES:
             self._leaf(Part(label, type(value)), value)
         elif (branches := trees.branches_of(value)) is not None:
             keys = tuple(map(constant_key, value)) if isinstance(value, dict) else len(value)
             self._parts.append(Part(label, (type(value), keys)))
             for key, child in branches:
-                self._visit(child, f"{label}[{key!r}]")
+                self._visit(child, f"{label}[{key!r}]", depth + 1)
         elif operand := self._operand(value, label):
             self._leaf(Part(label, (operand.view.dtype, len(operand.view.shape))), operand)
         elif isinstance(value, (complex, np.generic)) and not isinstance(value, _PLAIN):
@@ -279,4 +280,5 @@ class Names:
         return name
 
     def buffer(self, operand: Operand, label: str) -> Buffer:
+        limits.require_rank(len(operand.view.shape))
         return Buffer.argument(self.fresh(label), operand.view.dtype, len(operand.view.shape), label)

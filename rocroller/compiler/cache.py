@@ -77,8 +77,7 @@ def read(key: str) -> Iterator[tuple[str, Any, bytes]]:
     for entry in _files_in(os.path.join(root, key[:2])) if root else ():
         if entry.name.startswith(key) and not entry.name.endswith(files.PARTIAL):
             try:
-                with open(entry.path, "rb") as file:
-                    (owner, document), code_object = files.unpack(file.read())
+                (owner, document), code_object = files.unpack(files.read(entry.path))
             except (OSError, *encoding.DECODING_ERRORS):
                 continue
             if owner == key:

@@ -18,6 +18,7 @@ from rocroller.ir.errors import Error, FileError, GuardError, TraceError, descri
 from rocroller.ir.nodes import Program
 from rocroller.ir.plan import KernelInfo
 from rocroller.runtime.call import Call, host_workspace, refuse_unwritable
+from rocroller.runtime.views import misaligned
 
 _TRACED = "trace"  # names the program before any pass
 
@@ -123,8 +124,7 @@ class Compiled:
         """Read what `save` wrote. With a name or a target, a file that holds another is refused."""
         source = f"The file {os.fspath(path)!r}"
         try:
-            with open(path, "rb") as file:
-                compiled = _parse(file.read(), source)
+            compiled = _parse(files.read(path), source)
         except OSError as error:
             raise FileError.at(f"{source} cannot be read: {error.strerror}.") from None
         if name not in (None, compiled.name):
@@ -172,8 +172,12 @@ class Compiled:
         _, operands, values = self._bind(Arguments(self._parameters, args, kwargs, self._grid))
         for buffer in self._trace.written:
             refuse_unwritable(operands[buffer])
+            if operands[buffer].is_copied and allocates:
+                raise misaligned(operands[buffer].label, buffer.dtype.itemsize)
         executable = self._lowering.executable
-        arrays: dict[Any, Any] = {buffer: operand.array for buffer, operand in operands.items()}
+        arrays: dict[Any, Any] = {
+            buffer: each.view.owner if each.is_copied else each.array for buffer, each in operands.items()
+        }
         has_specs = any(isinstance(array, Spec) for array in arrays.values())
         for buffer, shape in executable.shapes(values).items():
             arrays[buffer] = Spec(shape, buffer.dtype) if has_specs or not allocates else host_workspace(buffer, shape)

@@ -23,7 +23,7 @@ from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Buffer, Node
 from rocroller.ir.ops import Op
 
-DECODING_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ImportError, RecursionError)
+DECODING_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, ImportError, RecursionError)
 
 _RECORD_PACKAGES = ("ir.", "passes.", "nvptx.")
 _BY_IDENTITY = {Node: "value", Buffer: "buffer"}  # with the start of their definitions' names
@@ -161,11 +161,17 @@ def _identifier(name: str) -> str:
     return name
 
 
+def _bounds(lo: float, hi: float) -> tuple[float, float]:
+    if not isinstance(lo, (int, float)) or not isinstance(hi, (int, float)):
+        raise ValueError("an expression's bounds are numbers")
+    return lo, hi
+
+
 def _call(function: str, args: tuple[Any, ...], lo: float, hi: float) -> Call:
     host_functions.function_named(function)
     if not all(isinstance(arg, (Expr, int, float, np.generic)) for arg in args):
         raise ValueError(f"{function} takes numbers")
-    return Call(function, args, lo, hi)
+    return Call(function, args, *_bounds(lo, hi))
 
 
 def _sum(*terms: tuple[Any, ...]) -> Polynomial:
@@ -176,7 +182,7 @@ def _sum(*terms: tuple[Any, ...]) -> Polynomial:
 
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "node": lambda op, dtype, **fields: Node(ops.TABLE[op], dtype=dtypes.BY_NAME[dtype], **fields),
-    "variable": lambda name, lo, hi: Var(_identifier(name), lo, hi),
+    "variable": lambda name, lo, hi: Var(_identifier(name), *_bounds(lo, hi)),
     "call": _call,
     "sum": _sum,
     "dtype": dtypes.BY_NAME.__getitem__,

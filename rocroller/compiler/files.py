@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
+import stat
 import struct
 from contextlib import suppress
 from typing import Any
+
+from rocroller.ir.limits import MOST_FILE_BYTES
 
 VERSION = 1
 _MAGIC = b"rocroller kernel"
@@ -35,7 +39,21 @@ def unpack(data: bytes) -> tuple[Any, bytes]:
     if digest(content) != expected:
         raise ValueError("is truncated or damaged")
     document, _, code_object = content.partition(b"\n")
-    return json.loads(document), code_object
+    try:
+        return json.loads(document), code_object
+    except (ValueError, RecursionError):
+        raise ValueError("holds a document that cannot be read") from None
+
+
+def read(path: str | os.PathLike[str]) -> bytes:
+    """Raises OSError."""
+    with open(path, "rb") as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # a pipe or a device, which may have no end
+            if len(data := file.read(MOST_FILE_BYTES + 1)) <= MOST_FILE_BYTES:
+                return data
+        elif os.fstat(file.fileno()).st_size <= MOST_FILE_BYTES:
+            return file.read()
+    raise OSError(errno.EFBIG, f"a kernel's file has at most {MOST_FILE_BYTES >> 20} MiB", os.fspath(path))
 
 
 def write(path: str, data: bytes) -> None:

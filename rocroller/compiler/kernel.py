@@ -8,6 +8,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any, TypeAlias, overload
 
@@ -29,6 +30,9 @@ Backward: TypeAlias = Callable[..., Any]
 BY_TICKET: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()  # torch's graphs can hold a string
 _ticket_numbers = itertools.count()
 _modules = sys.modules
+
+# Told of each call that is not warm, just before it runs.
+observer: ContextVar[Callable[[Compiled, Arguments], None] | None] = ContextVar("rocroller_observer", default=None)
 
 
 def _configured(config: Config, options: dict[str, Any]) -> Config:
@@ -156,6 +160,8 @@ class Kernel:
         trace, operands, values = self._traces.find(arguments)
         call = Call(operands, values, suits=lambda values: not first_broken(trace.guards, values))
         code = trace.lowering(targets.of_device(call.device), call.values)
+        if observe := observer.get():
+            observe(Compiled(Contents(self._parameters, trace, code, grid)), arguments)
         result = trace.run(code, call)
         warm.learn(arguments, trace, code, call, code.guards, trace.unchanged)
         return result

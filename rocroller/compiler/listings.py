@@ -9,8 +9,11 @@ from rocroller.compiler import encoding, targets
 from rocroller.compiler.lowering import Lowering
 from rocroller.ir.errors import FileError
 from rocroller.ir.expr import evaluate
+from rocroller.ir.limits import MOST_FILE_BYTES
 from rocroller.ir.nodes import Program
 from rocroller.ir.target import Target
+
+_DEEPEST_YAML = 64  # a node is a definition of its own, so a program's nesting adds nothing
 
 
 def explain(made: Lowering) -> str:
@@ -64,8 +67,15 @@ def parse_yaml(text: str) -> Program:
     """The program that `Compiled.yaml` wrote."""
     import yaml
 
+    loader, depth = getattr(yaml, "CSafeLoader", yaml.SafeLoader), 0
     try:
-        document = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        if len(text) > MOST_FILE_BYTES:
+            raise ValueError(f"it is longer than {MOST_FILE_BYTES >> 20} MiB")
+        for event in yaml.parse(text, loader):  # loading recurses in C, and decoding would expand each alias
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _DEEPEST_YAML or isinstance(event, yaml.AliasEvent):
+                raise ValueError("it nests too deeply, or has an alias")
+        document = yaml.load(text, loader)
         program = encoding.decode(document, _instructions(targets.named(document["target"])))
     except (yaml.YAMLError, *encoding.DECODING_ERRORS) as error:
         raise FileError.at(f"The text is not a program's YAML ({error!r}).") from None

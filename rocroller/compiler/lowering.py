@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,11 +16,13 @@ from rocroller.ir.config import Config
 from rocroller.ir.errors import ResourceError
 from rocroller.ir.expr import Expr, evaluate
 from rocroller.ir.facts import Facts, Guard
+from rocroller.ir.limits import MOST_ARGUMENT_BYTES
 from rocroller.ir.nodes import Buffer, Program, Region
-from rocroller.ir.plan import KernelInfo
+from rocroller.ir.plan import KernelInfo, Scalar, TensorMap, kernels_of
 from rocroller.ir.target import Target
 from rocroller.passes.context import Context
 from rocroller.runtime.executable import Executable
+from rocroller.runtime.gpu import TENSOR_MAP_BYTES
 
 
 def first_broken(guards: Iterable[Guard], values: Mapping[str, Any]) -> Guard | None:
@@ -106,8 +110,43 @@ def _without_kernel_bodies(region: Region) -> Region:
     return Region(body=[node.copy(regions=regions) for node, regions in zip(region.body, inner, strict=True)])
 
 
+def _bytes_of(argument: TensorMap | Buffer | Scalar) -> int:
+    if isinstance(argument, Scalar):
+        return argument.dtype.itemsize
+    return TENSOR_MAP_BYTES if isinstance(argument, TensorMap) else 8
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A compile keeps most of the many objects that it makes, so the garbage collector would scan them in vain."""
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.append(None)
+    gc.disable()
+    try:
+        yield
+    finally:
+        _resume_collecting()
+
+
+def _resume_collecting() -> None:
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+_pauses: list[None] = []
+os.register_at_fork(after_in_child=_resume_collecting)  # the thread that was compiling is not there
+
+
 def _attempt(request: Request, context: Context) -> Lowering:
     lowered = request.run_passes(context)
+    for kernel in kernels_of(lowered):
+        if (size := sum(map(_bytes_of, kernel.attrs["launch"].arguments))) > MOST_ARGUMENT_BYTES:
+            context.can_shrink = False
+            cause = f"One launch takes at most {MOST_ARGUMENT_BYTES} bytes of arguments, and this needs {size}."
+            raise ResourceError.at(cause, kernel.line, "stack the arrays into fewer, or pass them in several calls")
     binary = targets.backend_of(request.target).compile_program(lowered, request.target, request.config)
     plan = replace(lowered, body=_without_kernel_bodies(lowered.body))
     code = Code(plan, binary.kernels, tuple(context.facts.guards.values()), tuple(context.notes), context.shrink)
@@ -121,7 +160,11 @@ def lower(request: Request) -> Lowering:
     while True:
         context = request.context(shrink)
         try:
-            fitting.append(_attempt(request, context))
+            with _without_collecting():
+                fitting.append(_attempt(request, context))
+        except RecursionError:
+            cause = f"Kernel {request.traced.name} chains more conversions and views than the compiler can follow."
+            raise ResourceError.at(cause, fix="repeat them with `rr.range`") from None
         except ResourceError:
             if not fitting and not context.can_shrink:
                 raise

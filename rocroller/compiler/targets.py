@@ -68,7 +68,7 @@ def replacements(target: Target, old: bytes, new: bytes, kernels: Sequence[Kerne
 
 def _interfaces(target: Target, code_object: bytes) -> dict[str, object]:
     if not is_amd(target):
-        entries = re.findall(r"\.entry\s+(\w+)\s*\(([^)]*)\)", code_object.decode(errors="replace"))
+        entries = re.findall(r"\.entry\s+(\w+)\s*\(([^()]*)\)", code_object.decode(errors="replace"))
         return {name: re.findall(r"\.[a-z](\d+)\s+\w+(\[\d+\])?", parameters) for name, parameters in entries}
     from rocroller.amdgpu.code_object import read_code_object
 

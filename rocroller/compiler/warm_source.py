@@ -34,6 +34,7 @@ from rocroller.ir.expr import (
     zero,
 )
 from rocroller.ir.facts import Guard
+from rocroller.ir.limits import MOST_HOST_TRIPS
 from rocroller.ir.nodes import Buffer, Role
 from rocroller.ir.plan import Launch, Repeat, Scalar, Step, TensorMap
 from rocroller.runtime import reports
@@ -219,6 +220,8 @@ class Specialisation(Source):
         for step in steps:
             if isinstance(step, Repeat):
                 self._loops += 1
+                if writer is self._each:
+                    self._require(at_most(step.stop, MOST_HOST_TRIPS * step.step))
                 inner = _HoistingWriter(f"loop{self._loops}_", self._once, self._fixed)
                 body = self._steps(step.steps, inner)
                 variable, stop, stride = map(writer.name, (step.variable, step.stop, step.step))

@@ -17,6 +17,7 @@ from rocroller.frontend.tensor import Number, Tensor
 from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.dtypes import DType
 from rocroller.ir.expr import Expr, Index
+from rocroller.ir.limits import is_deep
 from rocroller.ir.nodes import Node
 
 _Rule = Callable[..., "Index | None"]  # None: not for these operands
@@ -104,7 +105,7 @@ def combine(rule: _Rule, operands: Sequence[Tensor], dtype: DType) -> Any:
 
 def on_indices(ufunc: np.ufunc, python_name: str, operands: Sequence[Tensor]) -> Any:
     """The result as an expression, or None."""
-    if not all(map(is_index, operands)):
+    if not all(map(is_index, operands)) or any(is_deep(x.cell.formula) for x in operands):
         return None
     if all(x.dtype == dtypes.bool_ for x in operands):
         are_pythons = all(isinstance(x, Number) and x.weak for x in operands)
@@ -138,6 +139,10 @@ def host_call(function: str, *arguments: Any) -> Any:
         return formula
     example = current().facts.example(formula)
     weak = type(example) in WEAK_DTYPES
+    if is_deep(formula):
+        constant = example if weak else expr.call(f"np.{example.dtype.name}", example.item())
+        sizes.decide(expr.call("identical", formula, constant, lo=0, hi=1), f"a long calculation gives {example}")
+        return example
     dtype = WEAK_DTYPES[type(example)] if weak else supported(np.asarray(example).dtype)
     if dtype == dtypes.bool_:
         formula = expr.call(function, *arguments, lo=0, hi=1)

@@ -14,8 +14,10 @@ from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.builder import substituting
 from rocroller.ir.config import Config
 from rocroller.ir.dtypes import DType
+from rocroller.ir.errors import ResourceError
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.facts import Facts
+from rocroller.ir.limits import MOST_OPERATIONS
 from rocroller.ir.nodes import (
     Buffer,
     Check,
@@ -46,12 +48,17 @@ class Recorder(Trace):
         super().__init__(facts, config)
         self.buffers: dict[str, Buffer] = {}
         self._capture = capture
+        self._operations = 0
         self._has_narrow_atomics = False
         self._checks: dict[Check, int] = {}
         self._prints: dict[Print, int] = {}
         self._bounds: dict[Index, Index | None] = {}  # of the sizes outside grids that the host does not know
 
     def add(self, node: Node) -> Node:
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            cause = f"A kernel has at most {MOST_OPERATIONS:,} operations, and Python's own loops are unrolled."
+            raise ResourceError.at(cause, self.line, "loop with `rr.range`, `rr.tiles` or `rr.while_`")
         for size in node.shape if self.variable_count and not self.scope.tiled else ():
             if not all(map(self.facts.is_host, expr.free_variables([size]) - self.tile_sizes)):
                 self._bounds[size] = sizes.greatest(size)
@@ -101,10 +108,10 @@ class Recorder(Trace):
         initial: dict[Cell, Node] = {}
         originals: dict[Cell, tuple[Node | None, Any]] = {}
         last: Region | None = None
-        excused = False
+        excused, operations = False, self._operations
         while True:
             rewind()
-            self.temporary_count = temporaries
+            self.temporary_count, self._operations = temporaries, operations
             for key in sums.keys() - earlier_sums.keys():
                 del sums[key]
             given = begin()

@@ -11,7 +11,7 @@ from rocroller.frontend import formulas, sizes, values
 from rocroller.frontend.spans import Span, SpanSize
 from rocroller.frontend.state import current, refusal
 from rocroller.frontend.tensor import Tensor
-from rocroller.ir import dtypes, expr
+from rocroller.ir import dtypes, expr, limits
 from rocroller.ir.errors import SpanError, describe
 from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Shape
@@ -201,6 +201,7 @@ def select(x: Tensor, key: Any, skips: bool = False) -> Selection:
         raise IndexError(describe("An index can have only one ellipsis."))
     if spare < 0:
         raise IndexError(describe(f"Too many indices: the tensor has {x.ndim} axes, and {x.ndim - spare} were given."))
+    limits.require_rank(spare + sum(not isinstance(item, Tensor) and item is not Ellipsis for item in items))
     advanced = [place for place, item in enumerate(items) if isinstance(item, Tensor)]
     adjacent = not advanced or advanced[-1] - advanced[0] == len(advanced) - 1
     try:

@@ -12,7 +12,7 @@ from rocroller.frontend import sizes, values
 from rocroller.frontend.spans import Span, as_tuple, dims_of
 from rocroller.frontend.state import current, refusal
 from rocroller.frontend.tensor import Tensor, handles
-from rocroller.ir import expr
+from rocroller.ir import expr, limits
 from rocroller.ir.errors import describe
 from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Shape, contiguous_strides
@@ -22,6 +22,7 @@ _Group = tuple[list[int], list[int]]  # consecutive old axes, and the new ones t
 
 def _rearranged(x: Tensor, axes: Sequence[int | None]) -> Tensor:
     """These of its axes, in this order. None is a new axis, and one that is left out has size 1."""
+    limits.require_rank(len(axes))
     dims = tuple(1 if axis is None else x.dims[axis] for axis in axes)
     return values.viewed(x, dims, [expr.position(axes.index(axis)) if axis in axes else 0 for axis in range(x.ndim)])
 

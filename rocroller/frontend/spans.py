@@ -9,7 +9,7 @@ import numpy as np
 from rocroller.frontend import sizes, values
 from rocroller.frontend.state import current, enter, refusal
 from rocroller.frontend.tensor import Number, Tensor, handles
-from rocroller.ir import dtypes, expr
+from rocroller.ir import dtypes, expr, limits
 from rocroller.ir.errors import describe
 from rocroller.ir.expr import Expr, Index
 from rocroller.ir.nodes import Shape
@@ -112,6 +112,7 @@ def as_tuple(shape: Any) -> tuple[Any, ...]:
 def dims_of(shape: Any) -> Shape:
     """A shape as the user writes it, for a tile inside a grid and for a tensor outside."""
     dims = tuple(map(size_of, as_tuple(shape)))
+    limits.require_rank(len(dims))
     return tuple(map(sizes.tile_axis, dims)) if current().scope.tiled else dims
 
 

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rocroller.ir.builder import Builder
 from rocroller.ir.config import Config
 from rocroller.ir.dtypes import DType
-from rocroller.ir.errors import Error, Line, TraceError, user_line
+from rocroller.ir.errors import Error, Line, ResourceError, TraceError, user_line
 from rocroller.ir.expr import Expr, Index, Var
 from rocroller.ir.facts import Facts
+from rocroller.ir.limits import MOST_NESTED_LOOPS, MOST_NESTING
 from rocroller.ir.nodes import Buffer, Node, Region, Role, Shape
 from rocroller.ir.ops import Effect
 
@@ -156,10 +157,22 @@ class Trace(Builder, abc.ABC):
         return Buffer.allocated(name, Role.TEMPORARY, dtype, shape)
 
     def open_scope(self, kind: str, conditional: bool = False) -> Scope:
+        self._refuse_deep_nesting(kind)
         scope = self.scope = Scope(self, self.scope, kind)
         scope.conditional |= conditional
         self.region = scope.region
         return scope
+
+    def _refuse_deep_nesting(self, kind: str) -> None:
+        kinds, scope = [kind], self.scope
+        while scope.outer is not None:
+            kinds.append(scope.kind)
+            scope = scope.outer
+        if kinds.count("loop") + kinds.count("grid") > MOST_NESTED_LOOPS:
+            raise ResourceError.at(f"Loops and grids nest at most {MOST_NESTED_LOOPS} deep.", self.line)
+        if len(kinds) > MOST_NESTING:
+            cause = f"Loops and branches nest at most {MOST_NESTING} deep."
+            raise ResourceError.at(cause, self.line, "choose with `np.where`, or put the branches side by side")
 
     def open_grid(self, stops: Shape, steps: Shape, sums: dict[Any, PartialSums]) -> tuple[Var, ...]:
         variables, outer = tuple(map(self.loop_variable, stops, steps)), self.scope.grid or Grid()

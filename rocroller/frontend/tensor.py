@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from rocroller.frontend.state import Scope, enter, is_tracing, refusal
-from rocroller.ir import dtypes, expr
+from rocroller.ir import dtypes, expr, limits
 from rocroller.ir.dtypes import DType
 from rocroller.ir.errors import TraceError, describe
 from rocroller.ir.expr import Expr, Index, Var
@@ -44,6 +44,7 @@ class Cell:
     def __init__(
         self, scope: Scope, dims: Shape, dtype: DType, formula: Any = None, buffer: Buffer | None = None
     ) -> None:
+        limits.require_rank(len(dims))
         self.scope, self.dims, self.dtype, self.formula, self.buffer = scope, dims, dtype, formula, buffer
         self.node: Node | None = None
         self.tiled = scope.tiled

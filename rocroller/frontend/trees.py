@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rocroller.ir.errors import describe
+from rocroller.ir.limits import MOST_NESTING
+
 
 def branches_of(tree: Any) -> list[tuple[Any, Any]] | None:
     """Each child with its index or key; None for a leaf."""
@@ -22,11 +25,20 @@ def like(tree: Any, children: Sequence[Any]) -> Any:
     return tuple(children) if isinstance(tree, tuple) else list(children)
 
 
-def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    branches = branches_of(tree)
-    return change(tree) if branches is None else like(tree, [map_leaves(change, child) for _, child in branches])
+def map_leaves(change: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
+    if (branches := branches_of(tree)) is None:
+        return change(tree)
+    require_depth(depth)
+    return like(tree, [map_leaves(change, child, depth + 1) for _, child in branches])
 
 
-def leaves_of(tree: Any) -> list[Any]:
-    branches = branches_of(tree)
-    return [tree] if branches is None else [leaf for _, child in branches for leaf in leaves_of(child)]
+def leaves_of(tree: Any, depth: int = 0) -> list[Any]:
+    if (branches := branches_of(tree)) is None:
+        return [tree]
+    require_depth(depth)
+    return [leaf for _, child in branches for leaf in leaves_of(child, depth + 1)]
+
+
+def require_depth(depth: int) -> None:
+    if depth > MOST_NESTING:
+        raise ValueError(describe(f"An argument or a result holds itself, or nests more than {MOST_NESTING} deep."))

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from rocroller.ir.errors import describe
+from rocroller.ir.limits import MOST_STAGES
 
 Scheduler = Literal["sequential", "round_robin", "random", "cooperative", "priority"]
 StreamK = Literal["off", "standard", "two_tile", "two_tile_dp_first"]
@@ -43,6 +44,8 @@ class Config:
                 object.__setattr__(self, name, _count(name, getattr(self, name)))
         if (self.workgroups or 0) > MOST_SHARERS:
             raise ValueError(describe(f"The option workgroups is at most {MOST_SHARERS}, not {self.workgroups}."))
+        if (self.stages or 0) > MOST_STAGES:
+            raise ValueError(describe(f"The option stages is at most {MOST_STAGES}, not {self.stages}."))
         object.__setattr__(self, "seed", _count("seed", self.seed, least=0))
         if len(self.workgroup_shape) > 3 or prod(self.workgroup_shape) > LARGEST_WORKGROUP:
             limit = f"at most 3 dimensions and {LARGEST_WORKGROUP} workitems"

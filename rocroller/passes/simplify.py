@@ -10,6 +10,7 @@ from typing import Any
 from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.builder import Rewriter, writes
 from rocroller.ir.expr import Index, Var
+from rocroller.ir.limits import is_deep
 from rocroller.ir.nodes import Buffer, Node, Program, Region, Role
 from rocroller.ir.ops import Effect
 from rocroller.passes.aliasing import written_by
@@ -110,6 +111,8 @@ class _Simplifier(Rewriter):
 
     def fold_view(self, view: Node) -> Node:
         source, when = view.args[0], view.attrs["when"]
+        if any(map(is_deep, source.expressions())):
+            return self.add(view)
         if source.op is ops.CONSTANT or source.op is ops.NUMBER:
             return self.number(through(view, source.attrs["value"]), view.dtype, view.shape)
         if source.op is ops.VIEW:

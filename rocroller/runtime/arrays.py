@@ -101,14 +101,14 @@ class Array:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if tuple(dl_device) != dlpack.device_of(None) or copy is False:
                 raise BufferError(describe(f"An array on {self.device} cannot be shared with device {dl_device}."))
-            return dlpack.write(view_of_ndarray(staging.fetch(view)), max_version)
+            return dlpack.write(view_of_ndarray(staging.fetch(view)), max_version, is_copy=True)
         if copy:
             view = copy_to(staging.fetch(view), self._device)._view
         if view.gpu and stream not in (None, _NO_SYNCHRONISATION, view.gpu.dlpack_default_stream):
             view.gpu.order(DEFAULT_STREAM, operator.index(stream))
         if isinstance(view.owner, Block):
             view.owner.is_shared = True
-        return dlpack.write(view, max_version)
+        return dlpack.write(view, max_version, is_copy=bool(copy))
 
 
 def empty(shape: tuple[int, ...], dtype: dtypes.DType, gpu: Gpu) -> Array:

@@ -41,6 +41,18 @@ def refuse_unwritable(operand: Operand) -> None:
         raise ValueError(describe(cause, fix="pass a copy"))
 
 
+def _refuse_stale_copies(operands: Mapping[Buffer, Operand], written: Buffer) -> None:
+    def original(operand: Operand) -> Any:
+        return operand.array if operand.is_copied else operand.view.ndarray()
+
+    target = operands[written]
+    others = [each for buffer, each in operands.items() if buffer is not written and each.view.gpu is target.view.gpu]
+    for other in others:
+        if (target.is_copied or other.is_copied) and np.shares_memory(original(target), original(other)):
+            cause = f"{target.label} is written and overlaps {other.label}, and one of them is misaligned."
+            raise ValueError(describe(cause, fix="pass arrays whose addresses and strides are multiples of an element"))
+
+
 def leading_framework(operands: Collection[Operand]) -> Framework:
     """The one whose kind of array the call returns."""
     deciding = [each.framework for each in operands if each.view.gpu or not each.is_captured]
@@ -98,6 +110,7 @@ class Call:
         """Give the RESULT buffers' arrays."""
         for buffer in written:
             refuse_unwritable(self.operands[buffer])
+            _refuse_stale_copies(self.operands, buffer)
         reports.deliver()
         if isinstance(self.device, Gpu):
             results, reported = self._run_on_gpu(self.device, executable, written)

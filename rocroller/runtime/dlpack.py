@@ -106,7 +106,7 @@ def read(array: Any, label: str) -> View:
     return View(address, shape, strides, dtype, gpu, not flags & (_READ_ONLY | _COPIED), capsule)
 
 
-def write(view: View, max_version: tuple[int, int] | None) -> Any:
+def write(view: View, max_version: tuple[int, int] | None, is_copy: bool = False) -> Any:
     """A capsule for the view. NumPy makes it, so its deleter is C code; we then correct the type and the device."""
     if view.dtype not in _CODE_OF:
         cause = f"DLPack packs {view.dtype}, and this array holds one element a byte."
@@ -116,4 +116,8 @@ def write(view: View, max_version: tuple[int, int] | None) -> Any:
     tensor, _ = _open(capsule)
     tensor.code = _CODE_OF[view.dtype]
     tensor.device_type, tensor.device_id = device_of(view.gpu)
+    if not view.size:
+        tensor.data = None
+    if is_copy and (name := _capsule_name(capsule)) == b"dltensor_versioned":
+        _Versioned.from_address(_capsule_pointer(capsule, name)).flags |= _COPIED
     return capsule

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rocroller.ir import dtypes
 from rocroller.ir.errors import ResourceError, describe
 from rocroller.ir.expr import Expr, evaluate
+from rocroller.ir.limits import MOST_HOST_TRIPS
 from rocroller.ir.nodes import Buffer, Program, Role
 from rocroller.ir.plan import Launch, Repeat, Scalar, Step, TensorMap, steps_of
 
@@ -68,14 +69,19 @@ class Executable:
 
     def dispatches(self, values: Mapping[str, Any]) -> list[Dispatch]:
         """All of a call's launches, so that whatever the host's arithmetic raises comes before the first of them."""
-        return list(self._dispatches(self.steps, values))
+        return list(self._dispatches(self.steps, values, 1))
 
-    def _dispatches(self, steps: Sequence[Step], values: Mapping[str, Any]) -> Iterator[Dispatch]:
+    def _dispatches(self, steps: Sequence[Step], values: Mapping[str, Any], repeats: int) -> Iterator[Dispatch]:
         memo: dict[Expr, Any] = {}
         for step in steps:
             if isinstance(step, Repeat):
-                for index in range(0, evaluate(step.stop, values, memo), evaluate(step.step, values, memo)):
-                    yield from self._dispatches(step.steps, {**values, step.variable.key: index})
+                stop, stride = evaluate(step.stop, values, memo), evaluate(step.step, values, memo)
+                if (trips := repeats * -(-stop // stride)) > MOST_HOST_TRIPS:
+                    cause = f"Kernel {self.name} loops {trips:,} times around whole arrays or grids"
+                    fix = "loop inside a grid, or around the call"
+                    raise ResourceError.at(f"{cause}, and one call may do so {MOST_HOST_TRIPS:,} times.", fix=fix)
+                for index in range(0, stop, stride):
+                    yield from self._dispatches(step.steps, {**values, step.variable.key: index}, trips)
             elif (workgroups := int(evaluate(step.workgroups, values, memo))) > self.most_workgroups(step):
                 limit = f"one launch holds at most {self.most_workgroups(step):,}"
                 raise ResourceError.at(f"Kernel {self.name} needs {workgroups:,} workgroups, and {limit}.")

@@ -15,7 +15,7 @@ from rocroller.ir.errors import DeviceError, describe
 from rocroller.runtime import arrays, devices, dlpack, staging
 from rocroller.runtime.arrays import Array
 from rocroller.runtime.devices import Device
-from rocroller.runtime.gpu import DEFAULT_STREAM, Gpu
+from rocroller.runtime.gpu import DEFAULT_STREAM, Gpu, Loan
 from rocroller.runtime.views import View, misaligned, unsupported_dtype, view_of_ndarray
 
 
@@ -88,6 +88,11 @@ class Operand(NamedTuple):
         return self.array._device if isinstance(self.array, Array) else self.view.gpu
 
     @property
+    def is_copied(self) -> bool:
+        """Whether the view is of an aligned copy, as for an array that came off the network or out of a record."""
+        return isinstance(self.array, np.ndarray) and not self.array.flags.aligned
+
+    @property
     def place(self) -> str:
         return self.home.name if self.home else "the CPU"
 
@@ -99,10 +104,16 @@ class _NumPy(Framework):
         if type(array) is not np.ndarray and hasattr(array, "mask"):
             cause = f"{label} is a masked array, whose mask a kernel would ignore."
             raise TypeError(describe(cause, fix="pass `.filled(value)`, or `.data` and `.mask`"))
-        return view_of_ndarray(array, label)
+        if array.flags.aligned:
+            return view_of_ndarray(array, label)
+        return view_of_ndarray(np.array(array), label)._replace(writable=array.flags.writeable)
 
     def adopt(self, array: Array) -> Any:
         return array._view.owner
+
+    def used(self, operand: Operand, written: bool) -> None:
+        if written and operand.is_copied:
+            operand.array[...] = operand.view.owner
 
 
 class _Ours(Framework):
@@ -343,9 +354,12 @@ def asarray(x: Any, dtype: Any = None) -> Array:
         operand.framework.admit(x, operand.label)
         stream = operand.framework.stream(view.gpu) if view.gpu else DEFAULT_STREAM
         if operand.home == device and (dtype is None or np.dtype(dtype) == view.dtype):
+            if isinstance(x, Array):
+                return x
             if view.gpu:
                 view.gpu.order(stream, DEFAULT_STREAM)
-            return x if isinstance(x, Array) else Array(view, device)
+                view = view._replace(owner=Loan(view.gpu, view.owner))
+            return Array(view, device)
         x = staging.fetch(view, stream)
     array = np.asarray(x, dtype)
     array = array.astype(array.dtype.newbyteorder("="), copy=False)

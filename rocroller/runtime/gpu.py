@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -64,6 +64,18 @@ class Loaded(NamedTuple):
     # Where calls that do not wait have their kernels report:
     status: int
     log: int
+
+
+class Loan:
+    """Another library's memory in an array of ours. Its allocator gets it back only when our kernels are done."""
+
+    def __init__(self, gpu: Gpu, owner: object) -> None:
+        self._gpu, self._owner = gpu, owner
+        gpu.release_finished()
+
+    def __del__(self) -> None:
+        with suppress(DeviceError):  # after a fork or a fault, or at exit, no kernel is left to wait for
+            self._gpu.hold(self._owner, DEFAULT_STREAM)
 
 
 def absent(name: str, reason: str, worth_telling: bool = False) -> Error:
@@ -139,6 +151,10 @@ class Gpu(ABC):
         """Raise unless a framework's streams and addresses mean the same to our driver."""
         return
 
+    def forget_failure(self) -> None:
+        """Keep a failure of ours from being reported to other libraries."""
+        return
+
     # Calling the driver
 
     @contextmanager
@@ -158,6 +174,7 @@ class Gpu(ABC):
 
     def check(self, what: str, status: Any) -> None:
         if status:
+            self.forget_failure()
             _, name = getattr(self.driver, self.calls.error_name)(status)
             said = name.decode() if isinstance(name, bytes) else name or f"error {int(status)}"
             raise DeviceError.at(f"{what} failed on {self.name}: {said}.")
@@ -179,6 +196,7 @@ class Gpu(ABC):
         with self.current():
             status, address = getattr(self.driver, self.calls.allocate)(nbytes)
         if int(status) == _OUT_OF_MEMORY:
+            self.forget_failure()
             return None
         self.check(self.calls.allocate, status)
         return int(address)
@@ -203,7 +221,11 @@ class Gpu(ABC):
 
     def _mark(self, stream: int, flags: int = _EVENT_WITHOUT_TIMING) -> Any:
         event = self.call(self.calls.create_event, flags)
-        self.call(self.calls.record_event, event, stream)
+        try:
+            self.call(self.calls.record_event, event, stream)
+        except DeviceError:
+            self.call(self.calls.destroy_event, event)
+            raise
         return event
 
     def seconds_of(self, enqueue: Callable[[], object], stream: int = DEFAULT_STREAM) -> float:
@@ -222,16 +244,20 @@ class Gpu(ABC):
         """Make later work on one stream wait for what another holds now. The host does not wait."""
         if first != then:
             event = self._mark(first)
-            self.call(self.calls.stream_after_event, then, event, 0)
-            self.call(self.calls.destroy_event, event)
+            try:
+                self.call(self.calls.stream_after_event, then, event, 0)
+            finally:
+                self.call(self.calls.destroy_event, event)
 
     def keep_alive(self, owner: object, stream: int) -> None:
-        """Hold an object until the stream's present work is done: its allocator knows nothing of that work."""
-        with self._lock:
-            self._release_finished()
-            self._in_use.append((self._mark(stream), owner))
+        self.release_finished()
+        self.hold(owner, stream)
 
-    def _release_finished(self) -> None:
+    def hold(self, owner: object, stream: int) -> None:
+        """Hold an object until the stream's present work is done: its allocator knows nothing of that work."""
+        self._in_use.append((self._mark(stream), owner))
+
+    def release_finished(self) -> None:
         with self._lock, self.current():
             while self._in_use:
                 (status,) = getattr(self.driver, self.calls.query_event)(self._in_use[0][0])
@@ -242,7 +268,7 @@ class Gpu(ABC):
 
     def synchronize(self) -> None:
         self.call(self.calls.wait_for_device)
-        self._release_finished()
+        self.release_finished()
         for prints, block, length in self.logs:
             if self.read_words(block.address, 1)[0]:
                 log = self.read_words(block.address, length)

@@ -108,6 +108,10 @@ class HipGpu(Gpu):
     def expect_foreign_streams(self) -> None:
         self._is_shared = self._is_shared or bool(_the_only_runtime())
 
+    def forget_failure(self) -> None:
+        """From ROCm 7 a thread's last failure stays until it is read, and torch reads it after each of its launches."""
+        self.driver.hipGetLastError()
+
     def is_current(self) -> bool:
         return bool(self.driver.hipGetDevice() == (0, self.ordinal))
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from rocroller import __version__, emulator
-from rocroller.compiler import cache, targets
+from rocroller.compiler import cache, files, targets
 from rocroller.compiler.arguments import Arguments, Spec, spec
 from rocroller.compiler.kernel import Kernel, kernel
 from rocroller.ir import dtypes
@@ -77,7 +77,7 @@ def _subject(flags: argparse.Namespace) -> tuple[Any, list[Any]]:
     if not path.endswith(".py"):
         if "workgroup" not in flags or flags.grid is None or flags.workgroup is None:
             raise _Failure("A code object can be checked or profiled, and needs --grid and --workgroup.")
-        return (Path(path).read_bytes(), name), args
+        return (files.read(path), name), args
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
     found = runpy.run_path(path, run_name="rocroller_kernels").get(name)
     if not callable(found):
@@ -183,6 +183,14 @@ def _gemm(flags: argparse.Namespace) -> None:
         print(profile(function, *args, target=targets.of_device(device).name))
 
 
+def _selftest(flags: argparse.Namespace) -> None:
+    from rocroller.tools.selftest import selftest
+
+    if not selftest(flags.device or "hip:0", Path(flags.report), flags.examples, __version__):
+        raise _Failure(f"Some checks failed. Please send us {flags.report}.")
+    print(f"Every check passed. Please send us {flags.report} all the same: its timings correct the model.")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rocroller", description="Compile, check, profile and tune GPU kernels.")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -216,6 +224,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--html", metavar="FILE")
     command(_tune, "Search the options.", python)
     command(_cache, "Show the disk cache.")("--clear", action="store_true")
+    add = command(_selftest, "Compare an AMD GPU with NumPy, the emulator and the cycle model, and write a report.")
+    add("examples", nargs="*", help="by default all of them, and three large kernels for timing")
+    add("--device", help="by default hip:0")
+    add("--report", metavar="FILE", default="rocroller-selftest.txt")
     add = command(_gemm, "Compile, validate and time alpha * a @ b + beta * c.", "flags")
     for size in "mnk":
         add(f"-{size}", type=_positive, default=512)

@@ -149,7 +149,7 @@ REFUSALS = {
     "complex number": (lambda out: rr.kernel(assign)(out, 1j), TypeError, "source has dtype complex128"),
     "byte order": (lambda out: rr.kernel(assign)(out, np.ones(4, ">f4")), TypeError, "byte order"),
     "masked": (lambda out: rr.kernel(assign)(out, np.ma.ones(4)), TypeError, "masked"),
-    "misaligned": (lambda out: rr.kernel(assign)(out, np.ones(17, "u1")[1:].view("f")), ValueError, "misaligned"),
+    "misaligned": (lambda out: rr.kernel(assign)(*[np.ones(17, "u1")[1:].view("f")] * 2), ValueError, "misaligned"),
     "function": (lambda out: rr.kernel(lambda o: assign(o, np.unique(o)))(out), rr.TraceError, "unique"),
     "read-only": (lambda out: rr.kernel(_write_both)(out, _read_only(np.ones(4))), ValueError, "second is read-only"),
     "shared elements": (

@@ -93,7 +93,7 @@ class Expressions:
         self.sizes = {name: random.choice(SIZES) for name in "MNK"}
         if self.chance(0.15):
             self.sizes[random.choice("MNK")] = random.choice(LONG_SIZES)
-        self.is_tidy, self.has_extremes = self.chance(0.3), self.chance(0.35)
+        self.is_tidy, self.is_static, self.has_extremes = self.chance(0.3), self.chance(0.3), self.chance(0.35)
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -113,7 +113,7 @@ class Expressions:
 
     def spelled(self, size):
         """A size as the program names it, at run time where it can."""
-        return next((name for name, value in self.sizes.items() if value == size), str(size))
+        return next((name for name, value in self.sizes.items() if value == size and not self.is_static), str(size))
 
     def spelled_shape(self, shape):
         return f"({''.join(self.spelled(size) + ', ' for size in shape)})"

@@ -222,6 +222,8 @@ class Language:
         return np.moveaxis(rows, 0, axis)
 
     def reduce(self, combine, x, axis):
+        if not x.shape[axis]:
+            raise ValueError
         return np.take(self.scan(combine, x, axis), -1, axis)
 
     def topk(self, x, k, axis):

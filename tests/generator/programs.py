@@ -1,6 +1,7 @@
 """Whole programs: array statements, grids and explicit launches, with loops and branches nested in and around them."""
 
 import itertools
+import re
 import warnings
 from contextlib import contextmanager
 from math import prod
@@ -85,6 +86,7 @@ class Program(NamedTuple):
         """The same function, on arrays of other layouts, and perhaps sizes."""
         old = self.numbers[random.choice("MNK")]
         new = random.choice([old, old + 1, max(old - 1, 0), old // 2, 2 * old, random.choice(SIZES)])
+        new = new if re.search(r"\b[MNK]\b", "".join(self.lines)) else old  # else its sizes may be constants
         changed = [
             each._replace(
                 shape=tuple(new if size == old else size for size in each.shape),
@@ -109,7 +111,8 @@ class _Writer(Expressions):
     @property
     def program(self):
         options = dict(self.options)
-        if (np.size(options.get("tile")) == 3) != any(" @ " in line for line in self.lines):
+        is_wide = any(len(each.shape) > 3 for each in self.arguments)  # then the other axes make a huge tile
+        if is_wide or (np.size(options.get("tile")) == 3) != any(" @ " in line for line in self.lines):
             options.pop("tile", None)
         return Program(tuple(self.lines), tuple(self.arguments), self.numbers, self.launch, options, self.seed)
 

@@ -33,3 +33,20 @@ def test_threads_that_share_a_sum_agree_on_the_sign_of_its_nan(device):
     a[1:, ::2], a[1:, 1::2] = np.nan, -np.nan
     product_of_sums(a, np.ones((1, 128)), out)
     assert (out[0] == 24).all() and np.isnan(out[1:]).all()
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_loop_of_constant_length_prefetches_nothing_past_its_end(stages, device):
+    @rr.kernel(stages=stages)
+    def products(a, b, out):
+        for m in rr.grid(a.shape[1], 32):
+            total = rr.zeros((m, 32), rr.float32)
+            for i in rr.range(3):
+                total += a[i, m, :] @ b[:, :]
+            for k in rr.tiles(64, 16):
+                total += a[2, m, k] @ b[k, :]
+            out[m, :] = total
+
+    out = np.zeros((32, 32), np.float32)
+    products(np.ones((3, 32, 64), np.float16), np.ones((64, 32), np.float16), out)
+    assert (out == 4 * 64).all()

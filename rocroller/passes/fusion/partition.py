@@ -13,6 +13,7 @@ from typing import Any
 from rocroller.ir import expr, ops
 from rocroller.ir.dtypes import DType
 from rocroller.ir.expr import Expr, Index
+from rocroller.ir.limits import is_deep
 from rocroller.ir.nodes import Buffer, Node, Region, Role, Shape
 from rocroller.passes.aliasing import Aliasing, written_by
 from rocroller.passes.fusion.cuts import cuts_around_products, is_inline
@@ -224,6 +225,8 @@ class Partition:
     def can_inline(self, node: Node, demands: dict[tuple[Fused, tuple[Index, ...], Index], Term]) -> bool:
         if node.op is ops.LOAD:
             return all(self.can_load_late(kernel, term) for (kernel, _, _), term in demands.items())
+        if node.op is ops.VIEW:
+            return not any(is_deep(x) for _, index, when in demands for x in (*index, when))
         if is_inline(node) or node.op in _LEAVES:
             return not node.op.arity or len(demands) <= _MOST_REPEATS
         (kernel, index, when), *others = demands

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rocroller.ir import ops
 from rocroller.ir.config import LARGEST_WORKGROUP
 from rocroller.ir.errors import ResourceError
+from rocroller.ir.limits import MOST_ELEMENTS_OF_A_LANE
 from rocroller.ir.nodes import Node
 from rocroller.passes.context import Context
 from rocroller.passes.tiling import LONGEST_RESIDENT_ROW, WAVES, next_power_of_two
@@ -44,7 +45,11 @@ def choose_team(tiles: Sequence[Node], may_cluster: bool, context: Context) -> T
         line = next((tile.line for tile in tiles if tile.line and tile.sizes == largest.sizes), None)
         raise ResourceError.at(cause, line, "use smaller tiles, or loop over this one with rr.tiles")
     if context.config.workgroup_shape:
-        return Team(prod(context.config.workgroup_shape))
+        team = Team(prod(context.config.workgroup_shape))
+        if largest and elements > MOST_ELEMENTS_OF_A_LANE * team.threads:
+            cause = f"A workitem holds at most {MOST_ELEMENTS_OF_A_LANE} elements of a tile, and this has {elements}."
+            raise ResourceError.at(cause, largest.line, "use smaller tiles, or a larger workgroup")
+        return team
     if cluster > 1:
         return Team(LONGEST_RESIDENT_ROW // _MOST_ELEMENTS, cluster)
 

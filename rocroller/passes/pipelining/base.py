@@ -92,9 +92,11 @@ class Pipeline:
 
     def of_trip(self, load: Node, start: Index) -> Node:
         """The load as the trip with this start makes it. If there is no such trip, it touches nothing."""
-        if expr.minimum(self.step, self.stop - self.variable) not in load.shape:
-            load = load.with_attrs(when=expr.all_of([load.attrs["when"], expr.less(self.variable, self.stop)]))
-        return load.map_expressions(lambda x: expr.substitute(x, {self.variable: start})).copy()
+        moved = load.map_expressions(lambda x: expr.substitute(x, {self.variable: start}))
+        if isinstance(size := expr.minimum(self.step, self.stop - self.variable), expr.Expr) and size in load.shape:
+            return moved.copy()
+        # Of `start`, since the variable's own bounds may say that it is always below the stop.
+        return moved.with_attrs(when=expr.all_of([moved.attrs["when"], expr.less(start, self.stop)]))
 
     def consume(
         self,

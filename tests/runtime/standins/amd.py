@@ -11,7 +11,7 @@ import numpy as np
 
 from rocroller import emulator
 from rocroller.amdgpu.code_object import read_code_object
-from tests.runtime.standins.board import Board, put, require
+from tests.runtime.standins.board import NOT_READY, Board, put, require
 
 _INVALID_DEVICE, _NO_BINARY_FOR_GPU = 101, 209
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
@@ -44,6 +44,8 @@ class AmdBoard(Board):
         "hipGetDevice": ("get_device", "p"),
         "hipSetDevice": ("set_device", "i"),
         "hipGetErrorName": ("error_name", "i"),
+        "hipGetLastError": ("get_last_error", ""),
+        "hipRuntimeGetVersion": ("get_version", "p"),
         "hipMalloc": ("allocate", "pz"),
         "hipFree": ("free", "p"),
         "hipHostMalloc": ("allocate_host", "pzu"),
@@ -65,6 +67,23 @@ class AmdBoard(Board):
         "hipModuleLaunchKernel": ("launch", "puuuuuuuppp"),
     }
     architecture = "gfx942"
+
+    last_error = 0
+
+    @classmethod
+    def _answer(cls, name, *args):
+        """As from ROCm 7, a failure stays until it is read."""
+        status = super()._answer(name, *args)
+        if cls.plugged_in and name not in ("hipGetLastError", "hipGetErrorName") and status not in (0, NOT_READY):
+            cls.plugged_in.last_error = status
+        return status
+
+    def get_version(self, pointer):
+        put(pointer, 70_000_000, c_int)
+
+    def get_last_error(self):
+        status, self.last_error = self.last_error, 0
+        return status
 
     def error_name(self, status):
         return ctypes.addressof(_error_name(status))
