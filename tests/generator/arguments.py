@@ -10,6 +10,7 @@ from tests.generator.oracle import is_float
 INTEGERS = ("int8", "int16", "int32", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 FLOATS = ("float16", "bfloat16", "float32", "float32", "float64")
 DTYPES = ("bool", *INTEGERS, *FLOATS, *FLOATS)
+NARROW = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float6_e2m3fn", "float4_e2m1fn")
 LAYOUTS = ("C",) * 7 + ("F", "F", "gaps", "reversed", "offset", "padded")
 _MARGIN = 256  # bytes on each side, which keeps the alignment
 

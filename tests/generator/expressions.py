@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from tests.generator.arguments import DTYPES, INTEGERS, LAYOUTS, Argument
+from tests.generator.arguments import DTYPES, INTEGERS, LAYOUTS, NARROW, Argument
 
 SIZES = (0, 1, 1, 2, 3, 3, 4, 5, 7, 8, 8, 12, 16, 16, 17, 24, 31, 32, 33, 48, 64, 64, 65, 70, 96, 128, 130, 256)
 LONG_SIZES = (520, 1000, 1024, 2050, 4096, 9001, 20_000)
@@ -158,8 +158,17 @@ class Expressions:
             rows = self.random.choice([3, 8])
             row = self.random.choice([f"{self.random.choice(self.scope.indices)} % {rows}", self.below((), rows, 0)])
             return f"{self.tensor((rows, *extents(shape)), dtype)}[{row}, {key_of(shape)}]"
+        if self.chance(0.04):
+            return f'{self.narrow(shape)}.astype("{dtype or self.dtype}")'
         name = self.tensor(extents(shape), dtype)
         return f"{name}[{key_of(shape)}]" if self.scope.grid else name
+
+    def narrow(self, shape, dtype=None):
+        """Floats of 8 bits or fewer, which are only cast or multiplied as matrices."""
+        self.require_fit(shape)
+        is_turned, dtype = self.chance(0.4), dtype or self.random.choice(NARROW)
+        shape = shape[::-1] if is_turned else shape
+        return f"{self.argument(extents(shape), dtype).text}[{key_of(shape)}]{'.T' * is_turned}"
 
     def integers(self, shape, depth):
         return self.value(shape, depth, self.dtype if self.dtype in INTEGERS else self.random.choice(INTEGERS))
@@ -255,6 +264,9 @@ class Expressions:
             shapes = [(*shape, k), (k,)] if self.chance(0.5) else [(k,), (k, *shape)]
         else:
             shapes = [(*shape[:-1], k), (*shape[: -2 if self.chance(0.6) else 0], k, shape[-1])]
+        if not dtype and self.chance(0.15):
+            types = self.random.choice([[self.random.choice(NARROW)] * 2] * 2 + [[None] * 2])
+            return f"({' @ '.join(map(self.narrow, shapes, types))})"
         depths = self.random.sample([depth, 0], 2)
         return f"({' @ '.join(self.value(*each, dtype) for each in zip(shapes, depths, strict=True))})"
 

@@ -113,10 +113,10 @@ class Exact(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc, method, *inputs, out=None, **kwargs):
         if method == "at":
             return _update(ufunc, *plain(inputs))
-        if ufunc is np.matmul and np.result_type(*plain(inputs)).itemsize == 1:
+        if ufunc is np.matmul and all(x.dtype.itemsize == 1 for x in inputs):
             if any(x.dtype.kind == "b" for x in inputs):
                 raise Inexact
-            inputs = [x.astype("int32") for x in inputs]
+            inputs = [x.astype("float32" if is_float(x.dtype) else "int32") for x in inputs]
         result = _computed(getattr(ufunc, method), inputs, kwargs)
         if out is None:
             return result

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.generator import arguments, oracle
-from tests.generator.arguments import INTEGERS, LAYOUTS, Argument
+from tests.generator.arguments import INTEGERS, LAYOUTS, NARROW, Argument
 from tests.generator.expressions import (
     LONG_SIZES,
     SIZES,
@@ -29,6 +29,8 @@ OPTIONS = {
     "workgroup": (40, 64, 96, 128, 128, 192, 256, 256, 256, 512, 512, 1024, (16, 8)),
     "stages": (1, 2, 3, 4),
     "scheduler": ("sequential", "round_robin", "random", "random", "cooperative", "priority"),
+    "stream_k": ("off", "standard", "standard", "two_tile", "two_tile_dp_first"),
+    "workgroups": (1, 2, 3, 5, 7, 16),
     "seed": (1, 2, 3),
     "math": ("exact", "fast"),
 }
@@ -163,6 +165,16 @@ class _Writer(Expressions):
             self.write(f"{name} = rr.cond({self.condition((), 1)}, {arms}).astype('{self.dtype}')")
         else:
             self.write(f"{name} = {self.expression(shape)}.copy()")
+        self.variables.append(Value(name, shape))
+
+    def deep_product(self):
+        """With several tiles along each axis, for Stream-K to share and for pipelines to fill."""
+        choice, name = self.random.choice, self.name("v")
+        shape = (*choice([(), (), (), (3,)]), *(choice([16, 17, 32, 40, 64, 70]) for _ in "mn"))
+        self.options |= {option: choice(OPTIONS[option]) for option in ("stream_k", "workgroups") if self.chance(0.7)}
+        self.options["tile"] = choice([None, (16, 16, 16), (16, 32, 32), (32, 32, 64), (24, 20, 8)])
+        product = self.product(shape, choice([0, 0, 1]), None, choice([48, 64, 100, 128, 256, 300, 520]))
+        self.write(f"{name} = {product}{choice(['', '', ' * f', ' + ' + self.value(self.narrowed(shape), 0)])}")
         self.variables.append(Value(name, shape))
 
     def part(self, shape):
@@ -340,8 +352,10 @@ class _Writer(Expressions):
         kept = tuple(size for axis, size in enumerate(tile.shape) if axis not in axes)
         missing = tuple(span for span in grid if span not in kept)
         self.require_fit(missing + kept)
-        self.written.append(self.argument(extents(missing + kept), is_written=True))
-        self.write(f"{self.written[-1].text}[{key_of(missing + kept)}] = {tile.text}{f'.sum({axes})' * bool(axes)}")
+        dtype = self.random.choice(NARROW) if self.chance(0.1) else None
+        tensor = self.argument(extents(missing + kept), dtype, is_written=True)
+        self.written += [] if dtype else [tensor]
+        self.write(f"{tensor.text}[{key_of(missing + kept)}] = {tile.text}{f'.sum({axes})' * bool(axes)}")
 
     def grid(self):
         spans, self.written = self.spans(may_be_opaque=True), []
@@ -364,6 +378,8 @@ class _Writer(Expressions):
         results = [value.text for value in found if value is found[-1] or self.chance(0.7)]
         if found and found[-1].shape and self.chance(0.15):
             results[-1] = self.random.choice(templates(ROUGH)).replace("X", f"rough({results[-1]})")
+        elif found and self.chance(0.1):
+            results[-1] += f'.astype("{self.random.choice(NARROW)}")'
         self.write(f"return [{', '.join(results)}]")
 
 
@@ -373,15 +389,15 @@ def _spans_in(shape):
 
 def generate(random):
     """A program and NumPy's outcome of it."""
-    level = random.choice(["arrays"] * 5 + ["tiles"] * 4 + ["launch"])
+    level = random.choice(["arrays"] * 4 + ["tiles"] * 4 + ["launch", "product"])
     while True:
         writer = _Writer(random)
         try:
             if level == "launch":
                 writer.explicit_launch()
             else:
-                writer.attempt(writer.grid if level == "tiles" else writer.define)
-                for _ in range(random.choice([0, 0, 0, 0, 1] if level == "tiles" else [0, 1, 1, 2, 3])):
+                writer.attempt({"tiles": writer.grid, "product": writer.deep_product}.get(level, writer.define))
+                for _ in range(random.choice([0, 0, 0, 0, 1] if level != "arrays" else [0, 1, 1, 2, 3])):
                     writer.attempt(writer.statement)
                 writer.attempt(writer.results)
             return writer.program, writer.program.expected()

@@ -6,9 +6,10 @@ from random import Random
 import pytest
 
 from rocroller.ir import expr, ops
-from rocroller.passes import barriers, loops, pipelining, products, simplify
+from rocroller.passes import barriers, loops, products, simplify
 from rocroller.passes.fusion.partition import Partition
 from rocroller.passes.lanes.combining import Combiner
+from rocroller.passes.pipelining.base import Pipeline
 from tests.generator.judging import Fault, Trial, shrunk
 from tests.generator.programs import generate
 
@@ -40,8 +41,8 @@ def _loop_indices_count_as_invariant(patch):
 
 
 def _a_prefetch_is_one_trip_late(patch):
-    of_trip = pipelining._of_trip
-    patch(pipelining, "_of_trip", lambda load, loop, at: of_trip(load, loop, expr.maximum(at - loop.attrs["step"], 0)))
+    of_trip = Pipeline.of_trip
+    patch(Pipeline, "of_trip", lambda self, load, at: of_trip(self, load, expr.maximum(at - self.step, 0)))
 
 
 def _reductions_take_in_padding(patch):
