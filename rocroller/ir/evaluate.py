@@ -170,6 +170,7 @@ class Evaluator:
         """Every element moves in step here, so there is nothing to wait for."""
 
     _cluster_barrier = _close = _await_products = _signals = _await_signal = _barrier
+    _release = _reclaim = _raise_signal = _barrier
 
     def _ring(self, node: Node) -> list[Array | None]:
         return [None] * int(node.attrs["stages"])

@@ -204,6 +204,8 @@ FETCH = _declare("fetch", Effect.WRITES, "trip buffer array index when")  # (rin
 # (ring): starts to copy a piece of what a LOAD would give, one vector for each thread. A BARRIER with `pending` waits
 # until no more than so many pieces, which make so many groups, are still on their way.
 COPY = _declare("copy", Effect.WRITES, "trip buffer offset when piece ends_group")
+RELEASE = _declare("release", Effect.WRITES, "trip when")  # (a loop's first ring): this wave has read those stages
+RECLAIM = _declare("reclaim", Effect.WRITES, "trip when")  # (the same): waits until that trip's stages are free to fill
 CLOSE = _declare("close", Effect.WRITES)  # (*rings): nothing more will be fetched
 AWAIT_PRODUCTS = _declare("await_products", Effect.WRITES, "pending")  # all but the latest few deferred DOTs are done
 
@@ -241,6 +243,8 @@ CLUSTER_LOAD = _declare(
 )  # (address, int32 place of a workgroup in its cluster)
 CLUSTER_BARRIER = _declare("cluster_barrier", Effect.WRITES)
 GROUP_MMA = _declare("group_mma", Effect.WRITES, "scheme arrangements in_place")  # (a, b, c): done at AWAIT_PRODUCTS
-SIGNALS = _declare("signals", Effect.WRITES, "addresses is_opening")  # begins or ends their life in shared memory
+SIGNALS = _declare("signals", Effect.WRITES, "addresses counts is_opening")  # begins or ends their life in shared memory
 BULK_LOAD = _declare("bulk_load", Effect.WRITES, "buffer array arrangement")  # (active, to, signal, *int32 index)
-AWAIT_SIGNAL = _declare("await_signal", Effect.WRITES)  # (signal, int32 parity of the loads that it counted before)
+RAISE_SIGNAL = _declare("raise_signal", Effect.WRITES)  # (signal, active): once for each wave
+# (signal, int32 parity of the times that it flipped before). With `active` as well, only the wave that fetches waits.
+AWAIT_SIGNAL = _declare("await_signal", Effect.WRITES)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import product
 
 from rocroller.ir import ops
@@ -35,14 +35,24 @@ class AsynchronousPrinter(KernelPrinter):
         return self.known["warp"]
 
     @contextmanager
-    def one_thread(self, active: Node | None = None) -> Iterator[None]:
-        """What is printed within is for one thread of the first warp."""
+    def first_warp(self, active: Node | None = None) -> Iterator[str]:
+        """What is printed within is for that warp alone. Gives the label at its end."""
         warp, wanted, end = self.warp_number(), self.new("pred"), self.label()
         test = f"and.u32 {wanted}, {warp}, 0, {self.of(active)}" if active else f"u32 {wanted}, {warp}, 0"
         self.lines += f"setp.eq.{test};", f"@!{wanted} bra.uni {end};"
-        self.lines += f"elect.sync _|{wanted}, 0xffffffff;", f"@!{wanted} bra {end};"
-        yield
+        yield end
         self.lines.append(f"{end}:")
+
+    @contextmanager
+    def one_thread(self, active: Node | None = None) -> Iterator[None]:
+        with self.first_warp(active) as end:
+            self.lines.append(f"@!{self.elected()} bra {end};")
+            yield
+
+    def elected(self) -> str:
+        """A predicate that holds in one lane, once all the warp's lanes have come here."""
+        self.lines.append(f"elect.sync _|{(chosen := self.new('pred'))}, 0xffffffff;")
+        return chosen
 
     def in_shared(self, offset: Node) -> str:
         address = self.new("b32")
@@ -52,9 +62,10 @@ class AsynchronousPrinter(KernelPrinter):
     # Copies
 
     def _signals(self, node: Node) -> None:
-        form = "mbarrier.init.shared.b64 {}, 1;" if node.attrs["is_opening"] else "mbarrier.inval.shared.b64 {};"
+        form = "mbarrier.init.shared.b64 {}, {};" if node.attrs["is_opening"] else "mbarrier.inval.shared.b64 {};"
+        signals = zip(node.attrs["addresses"], node.attrs["counts"], strict=True)
         with self.one_thread():
-            self.lines += [form.format(f"[{self.shared}+{address}]") for address in node.attrs["addresses"]]
+            self.lines += [form.format(f"[{self.shared}+{address}]", count) for address, count in signals]
             self.lines += ["fence.proxy.async;"] * node.attrs["is_opening"]
 
     def _bulk_load(self, node: Node) -> None:
@@ -70,9 +81,16 @@ class AsynchronousPrinter(KernelPrinter):
                 self.lines.append(f"{copy} {panel}, [{self.pointers[array]}, {braced([start, *others])}], [{signal}];")
 
     def _await_signal(self, node: Node) -> None:
-        signal, again, is_done = self.in_shared(node.args[0]), self.label(), self.new("pred")
-        wait = f"mbarrier.try_wait.parity.shared::cta.b64 {is_done}, [{signal}], {self.of(node.args[1])};"
-        self.lines += f"{again}:", wait, f"@!{is_done} bra {again};"
+        with self.first_warp(node.args[2]) if node.args[2:] else nullcontext():
+            signal, again, is_done = self.in_shared(node.args[0]), self.label(), self.new("pred")
+            wait = f"mbarrier.try_wait.parity.shared::cta.b64 {is_done}, [{signal}], {self.of(node.args[1])};"
+            self.lines += f"{again}:", wait, f"@!{is_done} bra {again};"
+
+    def _raise_signal(self, node: Node) -> None:
+        self.lines.append("bar.warp.sync 0xffffffff;")  # orders the other lanes' reads
+        signal, chosen = self.in_shared(node.args[0]), self.elected()
+        self.lines.append(f"and.pred {chosen}, {chosen}, {self.of(node.args[1])};")
+        self.lines.append(f"@{chosen} mbarrier.arrive.shared::cta.b64 _, [{signal}];")
 
     # Products
 

@@ -13,7 +13,7 @@ from rocroller.passes.grids import map_kernels
 from rocroller.passes.layouts.choice import ACCESSES
 from rocroller.passes.shared_memory import storage_of
 
-_ORDERED_BY_THEIR_PASS = (ops.FILL, ops.FETCH, ops.COPY)
+_ORDERED_BY_THEIR_PASS = (ops.FILL, ops.FETCH, ops.COPY, ops.RELEASE, ops.RECLAIM)
 _COMMUTING = frozenset(ops.ATOMIC_KINDS) - {"exchange", "cas"}
 
 

@@ -52,7 +52,16 @@ def tile_starts(grid: Node, number: Index) -> list[Index]:
         is_whole, last = expr.less(band, rows // _BAND), rows % _BAND
         row = band * _BAND + expr.select(is_whole, within % _BAND, within % expr.maximum(last, 1))
         tiles[-1:] = row, expr.select(is_whole, within // _BAND, within // expr.maximum(last, 1))
+    for axis in _lengthening(grid):  # the longest first, so that the launch ends on short ones
+        tiles[axis] = expr.maximum(counts[axis] - 1 - tiles[axis], 0)
     return [tile * step for tile, step in zip(tiles, grid.attrs["steps"], strict=True)]
+
+
+def _lengthening(grid: Node) -> list[int]:
+    """The axes along which later tiles make more trips, as in causal attention."""
+    stops = [node.attrs["stop"] for node in grid.regions[0].walk() if node.op is ops.LOOP]
+    growing = {atoms for stop in stops for atoms, factor in expr.terms_of(stop).items() if factor > 0}
+    return [axis for axis, variable in enumerate(grid.attrs["variables"]) if (variable,) in growing]
 
 
 def map_kernels(program: Program, context: Context, change: Callable[[Node, Indices], Node]) -> Program:

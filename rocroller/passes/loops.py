@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 
 from rocroller.ir import expr, ops
-from rocroller.ir.builder import ExpressionRewriter, Rewriter
+from rocroller.ir.builder import ExpressionRewriter, Rewriter, substituting, writes
 from rocroller.ir.expr import Index, Var
+from rocroller.ir.facts import Facts
 from rocroller.ir.loop_costs import Trip, multiplying_cycles
 from rocroller.ir.nodes import Node, Program, Region
 from rocroller.ir.ops import Effect
@@ -14,6 +17,8 @@ from rocroller.ir.target import Target
 from rocroller.passes.accesses import Indices
 from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
+
+_MANY_TRIPS = 8
 
 
 def variables_of(node: Node) -> frozenset[Var]:
@@ -27,6 +32,48 @@ def trip_of(loop: Node, target: Target) -> Trip:
     cycles = sum(multiplying_cycles(count, dtype.itemsize, target.rates.multiply_adds) for count, dtype in products)
     loaded = [x for x in nodes if x.op is ops.LOAD]
     return Trip(cycles, *(sum(prod(x.sizes) * x.dtype.itemsize for x in tiles) for tiles in (loaded, loop.results)))
+
+
+def is_long(loop: Node, facts: Facts) -> bool:
+    """Whether it makes enough trips to be worth more code, as far as the host can tell."""
+    surplus = loop.attrs["stop"] - _MANY_TRIPS * loop.attrs["step"]
+    return not facts.is_host(surplus) or facts.prefers(expr.less(0, surplus), "a loop makes many trips")
+
+
+def merge_loops(program: Program, context: Context) -> Program:
+    """Make one loop of a kernel's independent loops of products over the same range, so that they share their loads."""
+
+    def merge(grid: Node, indices: Indices) -> Node:
+        body = grid.regions[0].body
+        loops = [x for x in body if x.op is ops.LOOP and any(inner.op is ops.DOT for inner in x.regions[0].body)]
+        for first, second in pairwise(loops):
+            start, end = body.index(first), body.index(second)
+            users = _users(first, body[start + 1 : end + 1])
+            if (
+                all(first.attrs[name] == second.attrs[name] for name in ("stop", "step"))
+                and not any(writes(x) or x.op is ops.BIND for x in body[start : end + 1])
+                and second not in users
+            ):
+                renamed = substituting({second.attrs["variable"]: first.attrs["variable"]})
+                own, other = first.regions[0], renamed.rewrite_region(second.regions[0])
+                both = Region(own.params + other.params, own.body + other.body, own.yields + other.yields)
+                loop = first.copy(args=first.args + second.args, regions=(both,), results=first.results + second.results)
+                earlier = [x for x in body[start + 1 : end] if x not in users]
+                merged = Region(body=[*body[:start], *earlier, loop, *users, *body[end + 1 :]])
+                return merge(grid.copy(regions=(merged,)), indices)
+        return grid
+
+    return map_kernels(program, context, merge)
+
+
+def _users(node: Node, following: Sequence[Node]) -> list[Node]:
+    """Those that need the node's results, directly or not."""
+    needed, users = set(node.results), []
+    for later in following:
+        if not needed.isdisjoint(Region(body=[later]).outer_values()):
+            users.append(later)
+            needed.update((later, *later.results))
+    return users
 
 
 def has_loop_through_shared(program: Program) -> bool:

@@ -13,7 +13,7 @@ from rocroller.passes.fusion.fuse import fuse
 from rocroller.passes.grids import flatten_grids
 from rocroller.passes.lanes.kernels import lower_to_lanes
 from rocroller.passes.layouts.assign import assign_layouts
-from rocroller.passes.loops import drop_ragged_trips, hoist_invariants
+from rocroller.passes.loops import drop_ragged_trips, hoist_invariants, merge_loops
 from rocroller.passes.narrow.compact import compact_loads
 from rocroller.passes.narrow.products import factor_products, match_products
 from rocroller.passes.operands import align_operands
@@ -22,6 +22,7 @@ from rocroller.passes.products import accumulate_in_products, unbatch_products
 from rocroller.passes.shared_memory import allocate_shared
 from rocroller.passes.simplify import drop_dead_nodes, simplify
 from rocroller.passes.specialise import specialise_strides
+from rocroller.passes.steady_state import peel_masks
 from rocroller.passes.stream_k.streaming import stream_sums
 from rocroller.passes.tiling import choose_tiles
 
@@ -34,6 +35,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     fuse,
     flatten_grids,
     unbatch_products,
+    merge_loops,
     drop_ragged_trips,
     simplify,
     accumulate_in_products,
@@ -46,6 +48,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     drop_dead_nodes,
     hoist_invariants,
     pipeline_loops,
+    peel_masks,
     allocate_shared,
     place_barriers,
     lower_to_lanes,

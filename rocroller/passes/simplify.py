@@ -121,10 +121,13 @@ class _Simplifier(Rewriter):
                 source.args[0], view.shape, index, expr.all_of([when, through(view, source.attrs["when"])])
             )
         load = source.args[0] if source.op is ops.CAST else source
-        if load.op is ops.LOAD and not load.args and axis_map(view) is None:
+        if load.op is ops.LOAD and not load.args:
             buffer, offset = load.attrs["buffer"], load.attrs["offset"]
             is_current = self.in_memory.get(buffer, {}).get(_key(ops.LOAD, load, (), load.dtype)) is load
-            if is_current:  # reading again beats moving data between lanes
+            if is_current and (same := as_load(view)):
+                tile = self.view(source, view.shape, view.attrs["index"], when)
+                return self.in_memory[buffer].setdefault(_key(ops.LOAD, same, (), load.dtype), tile)
+            if is_current and axis_map(view) is None:  # reading again beats moving data between lanes
                 when = expr.all_of([when, through(view, load.attrs["when"])])
                 return self.cast(self.load(buffer, view.shape, through(view, offset), when), view.dtype)
         return self.view(source, view.shape, view.attrs["index"], when)

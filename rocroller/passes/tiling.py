@@ -149,7 +149,7 @@ def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) ->
         rows, columns, depth = product_tile(lengths, batches, [product], count, context)
         if count > 1:
             rows, columns = min(next_power_of_two(rows), _CHAINED_ROWS), _DEPTH_BYTES // operand.itemsize
-            depth = columns
+            depth = columns = 2 * columns if context.target.group_instructions and not context.shrink else columns
         for size, choice in ((m, rows), (n, columns), (k, depth)):
             if (variable := open_in(size)) is not None:
                 chosen[variable] = choice

@@ -1,4 +1,6 @@
-"""Rings that are filled in the background. With a copy engine, each stage has a signal that flips on arrival."""
+"""Rings that are filled in the background. 
+
+With a copy engine, a stage has two signals. One flips when its tile has arrived, the other when all waves have read it."""
 
 from __future__ import annotations
 
@@ -10,13 +12,14 @@ from rocroller.passes.accesses import VECTOR_BYTES
 from rocroller.passes.lanes.indices import Frame
 from rocroller.passes.lanes.memory import MemoryLowering, stage_offset, within
 
-SIGNAL_BYTES = 8
+SIGNAL_BYTES = 16  # of both
+_ARRIVED, _READ = 0, 8
 
 
-def _signal(ring: Node, trip: Index) -> Index:
+def _signal(ring: Node, trip: Index, which: int = _ARRIVED) -> Index:
     stages = ring.attrs["stages"]
     first = ring.attrs["address"] + ring.attrs["shared_bytes"] - stages * SIGNAL_BYTES
-    return first + trip % stages * SIGNAL_BYTES  # type: ignore[no-any-return]
+    return first + trip % stages * SIGNAL_BYTES + which  # type: ignore[no-any-return]
 
 
 def start_copy(node: Node, memory: MemoryLowering) -> None:
@@ -36,7 +39,7 @@ def start_copy(node: Node, memory: MemoryLowering) -> None:
 
 
 def lower(node: Node, memory: MemoryLowering) -> None:
-    """A RING, STAGE, FETCH or CLOSE."""
+    """Any other operation on rings."""
     b, value, attrs = memory.b, memory.index.value, node.attrs
     rings = node.args or (node,)
     ring = rings[0]
@@ -45,10 +48,17 @@ def lower(node: Node, memory: MemoryLowering) -> None:
     if node.op is ops.STAGE:
         parity = attrs["trip"] // ring.attrs["stages"] % 2
         b.emit(ops.AWAIT_SIGNAL, (value(_signal(ring, attrs["trip"]), int32), value(parity, int32)))
+    elif node.op is ops.RELEASE:
+        b.emit(ops.RAISE_SIGNAL, (value(_signal(ring, attrs["trip"], _READ), int32), value(attrs["when"], bool_)))
+    elif node.op is ops.RECLAIM:  # a new signal counts as having flipped, so a stage's first use does not wait
+        places = _signal(ring, attrs["trip"], _READ), (attrs["trip"] // ring.attrs["stages"] + 1) % 2
+        b.emit(ops.AWAIT_SIGNAL, (*(value(x, int32) for x in places), value(attrs["when"], bool_)))
     elif node.op is ops.FETCH:
         places = ring.attrs["address"] + stage_offset(ring, attrs["trip"]), _signal(ring, attrs["trip"])
         args = value(attrs["when"], bool_), *(value(x, int32) for x in (*places, *attrs["index"]))
         b.emit(ops.BULK_LOAD, args, buffer=attrs["buffer"], array=attrs["array"], arrangement=ring.attrs["arrangement"])
     else:
-        addresses = tuple(_signal(each, stage) for each in rings for stage in range(each.attrs["stages"]))
-        b.emit(ops.SIGNALS, addresses=addresses, is_opening=node.op is ops.RING)
+        counts = {_ARRIVED: 1, _READ: memory.index.team.workgroup // b.target.wave}
+        stages = [(each, stage) for each in rings for stage in range(each.attrs["stages"])]
+        signals = {_signal(*stage, which): count for stage in stages for which, count in counts.items()}
+        b.emit(ops.SIGNALS, addresses=tuple(signals), counts=tuple(signals.values()), is_opening=node.op is ops.RING)

@@ -148,7 +148,7 @@ class TileLowering:
     def _ring(self, node: Node) -> None:
         rings.lower(node, self.memory)
 
-    _stage = _fetch = _close = _ring
+    _stage = _fetch = _release = _reclaim = _close = _ring
 
     # Products, reductions and scans
 

@@ -56,10 +56,20 @@ class _Assigner(Rewriter):
         super().__init__()
         self.choice, self.context, self.target = choice, context, context.target
         self.old = Node(ops.PARAMETER)
+        self.moves: dict[object, Node] = {}
 
     def visit(self, old: Node) -> None:
         self.old = old
         super().visit(old)
+
+    def add(self, node: Node) -> Node:
+        """Two products that take one tile share its copy."""
+        if node.op is not ops.TO_SHARED and node.op is not ops.FROM_SHARED:
+            return super().add(node)
+        key = self.region, node.args, node.shape, node.layout, *node.attrs.values()
+        if key not in self.moves:
+            self.moves[key] = super().add(node)
+        return self.moves[key]
 
     def define(self, old: Node) -> Node:
         return parameter(old.dtype, old.shape, self.choice[old])

@@ -15,10 +15,9 @@ from rocroller.passes.accesses import Indices
 from rocroller.passes.aliasing import Aliasing, written_by
 from rocroller.passes.context import Context
 from rocroller.passes.grids import tile_counts
-from rocroller.passes.loops import trip_of, variables_of
+from rocroller.passes.loops import is_long, trip_of, variables_of
 from rocroller.passes.simplify import as_load
 
-_LONG_LOOP = 8  # trips
 _RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
 
 
@@ -77,9 +76,8 @@ class Pipeline:
     def is_starved(self, workgroups: int) -> bool:
         """Whether a long loop has no other workgroup to work while it waits, where so many fit on a compute unit."""
         facts, count = self.context.facts, expr.product(tile_counts(self.grid))
-        is_long = expr.less(_LONG_LOOP * self.step, self.stop) if facts.is_host(self.stop) else 1
         is_alone = 1 if workgroups < 2 else expr.at_most(count, self.context.target.compute_units)
-        return facts.prefers(expr.all_of([is_alone, is_long]), "a few workgroups make many trips each")
+        return is_long(self.loop, facts) and facts.prefers(is_alone, "each workgroup has a compute unit to itself")
 
     def trips_to_hide_latency(self) -> int:
         target = self.context.target

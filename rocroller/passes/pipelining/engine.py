@@ -33,7 +33,8 @@ def by_engine(job: Pipeline) -> bool:
     stages = job.context.config.stages or min(half if half >= _FEWEST_GOOD_STAGES else max(whole, 2), _MOST_STAGES)
     rings = {copy: job.ring(copy, box[0], stages, sizes[copy], SIGNAL_BYTES) for copy, box in boxes.items()}
     deferred = _deferrable_products(job.body, rings)
-    ahead = stages - bool(deferred)
+    # Without a product in the background, a stage to spare lets waves drift a trip apart and fill each other's gaps.
+    ahead, leader = stages - (bool(deferred) or stages > 2), next(iter(rings.values()))
 
     def fetch(start: Index, trip: Index) -> None:
         for copy, (_, array, first) in boxes.items():
@@ -44,7 +45,11 @@ def by_engine(job: Pipeline) -> bool:
         yields = job.consume(rings, carried, deferred=deferred)
         if deferred:
             b.emit(ops.AWAIT_PRODUCTS, pending=len(deferred))
-        job.barrier()
+        if __import__("os").environ.get("LOCK"):
+            job.barrier()
+        else:
+            b.emit(ops.RELEASE, (leader,), trip=job.trip + (stages - 1 if deferred else 0), when=expr.less(0, variable) if deferred else 1)
+            b.emit(ops.RECLAIM, (leader,), trip=job.trip + ahead, when=expr.less(variable + ahead * step, job.stop))
         fetch(variable + ahead * step, job.trip + ahead)
         return yields
 

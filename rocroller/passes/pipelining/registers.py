@@ -60,9 +60,10 @@ def through_registers(job: Pipeline) -> bool:
     if ahead > 1:  # unrolled, each trip's tiles stay in the registers that they were loaded into
         group, done = Var(f"{variable}_group", 0), expr.maximum(job.stop, 0) // (ahead * step) * ahead * step
         body = b.record(parameters(group), unrolled)
-        initial = b.nest(ops.LOOP, initial, [body], parameters(done), variable=group, stop=done, step=ahead * step)
+        attrs = {"variable": group, "stop": done, "step": ahead * step, "is_unrolled": True}
+        initial = b.nest(ops.LOOP, initial, [body], parameters(done), **attrs)
     body = b.record(parameters(done + variable), lambda *values: trip(done + variable, values))
-    job.finish(initial, body, stop=job.stop - done)
+    job.finish(initial, body, stop=job.stop - done, **({"is_unrolled": True} if ahead > 1 else {}))
     job.note(f"loads {ahead + 1} trips ahead, through registers.")
     return True
 
