@@ -27,9 +27,9 @@ SHORTEST_PART = 2  # trips
 
 _RELATIVE_RATES = {1: 2.0, 2: 1.0, 4: 0.125, 8: 0.125}  # of multiplying, by the operands' item size
 _TRIP_BYTES, _SHORTEST_ROW_BYTES, _LONGEST_ROW_BYTES = 32 << 10, 128, 256
-_PER_TRIP, _LATENCY, _LAUNCH = 110, 1000, 3000
+_PER_TRIP, _LATENCY, _LAUNCH = 110, 1000, 2000
 _LOADS_TAKE, _MOST_AHEAD = 1750, 3
-_SKEW = 1.05  # workgroups at different depths share less of the cache
+_SKEW = 1.12  # workgroups at different depths share less of the cache
 _UNCOMMON_FACTOR, _UNCOMMON_CYCLES = 1.02, 1000  # another tile means another compile, so it must win clearly
 
 
@@ -84,7 +84,7 @@ def _times(
         adding = (partials + rest / 2) * moving
         if not is_separable:
             adding = max(adding, partials / rest * max(trip.summed / load_rate, _LATENCY))
-        return max(whole + making, least) + partials * moving + adding + 6 * _LATENCY + _LAUNCH
+        return max(whole + making, least) + partials * moving + adding + 5 * _LATENCY + _LAUNCH
 
     if rest:
         times[EVEN] = shared(_cdiv(rest * trips, units) * lone * _SKEW + 3 * _LATENCY, units + rest)
@@ -103,13 +103,13 @@ def best_sharing(tiles: int, trips: int, multiplying: int, loaded: int, summed: 
 
 @lru_cache(maxsize=1024)
 def best_product_tile(
-    m: int, n: int, k: int, batches: int, itemsize: int, largest: int, row_step: int, may_share: int, *chip: int
+    m: int, n: int, k: int, batches: int, itemsize: int, largest: int, step: int, may_share: int, *chip: int
 ) -> int:
-    """The fastest tile's place in TILES. `largest` bounds its area. A tall tile's rows are a multiple of `row_step`."""
+    """The fastest tile's place in TILES. `largest` bounds its area. A side that repeats is a multiple of `step`."""
     units, multiply_rate, load_rate, memory_rate = chip
     best, fastest, least = 0, inf, batches * (m + n) * k * itemsize / memory_rate
     for place, (rows, columns) in enumerate(TILES):
-        if rows * columns > largest or (rows % row_step and 2 * rows > row_step):
+        if rows * columns > largest or (rows % step and rows < m) or (columns % step and columns < n):
             continue
         tiles, depth = max(batches * _cdiv(m, rows) * _cdiv(n, columns), 1), depth_of(rows, columns, itemsize)
         trips, cycles = max(_cdiv(k, depth), 1), multiplying_cycles(rows * columns * depth, itemsize, multiply_rate)

@@ -243,7 +243,9 @@ CLUSTER_LOAD = _declare(
 )  # (address, int32 place of a workgroup in its cluster)
 CLUSTER_BARRIER = _declare("cluster_barrier", Effect.WRITES)
 GROUP_MMA = _declare("group_mma", Effect.WRITES, "scheme arrangements in_place")  # (a, b, c): done at AWAIT_PRODUCTS
-SIGNALS = _declare("signals", Effect.WRITES, "addresses counts is_opening")  # begins or ends their life in shared memory
+SIGNALS = _declare(
+    "signals", Effect.WRITES, "addresses counts is_opening"
+)  # begins or ends their life in shared memory
 BULK_LOAD = _declare("bulk_load", Effect.WRITES, "buffer array arrangement")  # (active, to, signal, *int32 index)
 RAISE_SIGNAL = _declare("raise_signal", Effect.WRITES)  # (signal, active): once for each wave
 # (signal, int32 parity of the times that it flipped before). With `active` as well, only the wave that fetches waits.

@@ -8,7 +8,7 @@ from itertools import product
 
 from rocroller.ir import ops
 from rocroller.ir.layouts import Arrangement
-from rocroller.ir.nodes import Node
+from rocroller.ir.nodes import Node, Region
 from rocroller.ir.target import GroupScheme
 from rocroller.nvptx.printer import KernelPrinter, braced
 from rocroller.nvptx.targets import TYPE_NAMES, WAVE
@@ -128,6 +128,17 @@ class AsynchronousPrinter(KernelPrinter):
         """Exact for a warp's number. ptxas would make a long sequence of `div`."""
         self.lines += f"mul.lo.u32 {result}, {small}, {-(-(2**16) // divisor)};", f"shr.u32 {result}, {result}, 16;"
 
+    def home(self, node: Node) -> list[str]:
+        """Registers for a result: those that carry it around its loop, if they are free. ptxas would copy it there."""
+        for region in (x.regions[0] for x in self.region.walk() if x.op is ops.WHILE and node in x.regions[0].yields):
+            if node in region.body:
+                carried = self.registers[region.params[region.yields.index(node) - 1]]
+                later = Region(body=region.body[region.body.index(node) + 1 :], yields=region.yields)
+                needed = (self.registers.get(value, ()) for value in (node.args[0], *later.outer_values()))
+                if all(map(set(carried).isdisjoint, needed)):
+                    return carried
+        return self.like(node)
+
     def _group_mma(self, node: Node) -> None:
         scheme: GroupScheme = node.attrs["scheme"]
         instruction, (a, _, c), arrangements = scheme.instruction, node.args, node.attrs["arrangements"]
@@ -138,7 +149,7 @@ class AsynchronousPrinter(KernelPrinter):
             words = iter(self.registers[a])
             left = [[braced([next(words) for _ in range(4)]) for _ in right] for _ in range(scheme.repeats)]
         is_zero = c.op is ops.VECTOR and all(x.op is ops.CONSTANT and x.attrs["value"] == 0 for x in c.args)
-        sums = self.registers[node] = self.registers[c] if node.attrs["in_place"] else self.like(node)
+        sums = self.registers[node] = self.registers[c] if node.attrs["in_place"] else self.home(node)
         if not is_zero:
             self.assign([node], [c])
         items, each = ".".join(TYPE_NAMES[dtype] for dtype in instruction.operands), len(sums) // scheme.repeats

@@ -96,7 +96,7 @@ _SM_90 = replace(
     _SM_80,
     name="sm_90",
     compute_units=132,
-    rates=Rates(2048, 32, 1750),
+    rates=Rates(2048, 52, 2000),
     shared_bytes=227 << 10,
     group_instructions=(
         *(_wgmma(operand, operand) for operand in (dtypes.float16, dtypes.bfloat16)),

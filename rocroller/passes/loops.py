@@ -57,7 +57,9 @@ def merge_loops(program: Program, context: Context) -> Program:
                 renamed = substituting({second.attrs["variable"]: first.attrs["variable"]})
                 own, other = first.regions[0], renamed.rewrite_region(second.regions[0])
                 both = Region(own.params + other.params, own.body + other.body, own.yields + other.yields)
-                loop = first.copy(args=first.args + second.args, regions=(both,), results=first.results + second.results)
+                loop = first.copy(
+                    args=first.args + second.args, regions=(both,), results=first.results + second.results
+                )
                 earlier = [x for x in body[start + 1 : end] if x not in users]
                 merged = Region(body=[*body[:start], *earlier, loop, *users, *body[end + 1 :]])
                 return merge(grid.copy(regions=(merged,)), indices)

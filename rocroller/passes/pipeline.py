@@ -21,6 +21,7 @@ from rocroller.passes.pipelining import pipeline_loops
 from rocroller.passes.products import accumulate_in_products, unbatch_products
 from rocroller.passes.shared_memory import allocate_shared
 from rocroller.passes.simplify import drop_dead_nodes, simplify
+from rocroller.passes.softmax import fold_softmax_factors
 from rocroller.passes.specialise import specialise_strides
 from rocroller.passes.steady_state import peel_masks
 from rocroller.passes.stream_k.streaming import stream_sums
@@ -39,6 +40,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     drop_ragged_trips,
     simplify,
     accumulate_in_products,
+    fold_softmax_factors,
     stream_sums,
     separate_edges,
     compact_loads,  # after the last `simplify`, which would fold its views back into loads

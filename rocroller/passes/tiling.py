@@ -57,14 +57,28 @@ def product_tile(
     largest = target.unit_registers // 2 // (count * form.sums) // max(itemsize // 2, 1) if is_native else _SCALAR_AREA
     may_share = int(count == 1 and context.config.stream_k != "off")
     known = [x if facts.is_host(x) else _LONG for x in (*extents, batches)]
-    row_step = max((row.rows for row in target.group_instructions), default=1)
+    step = max((row.rows for row in target.group_instructions), default=1)
     chip = target.compute_units, *target.rates
-    plan = expr.call("best_product_tile", *known, itemsize, max(largest, _SCALAR_AREA), row_step, may_share, *chip)
+    plan = expr.call("best_product_tile", *known, itemsize, max(largest, _SCALAR_AREA), step, may_share, *chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
     rows, columns = TILES[choice]
     depth = gcd(depth_of(rows, columns, itemsize) * form.packing, form.block) if is_native else _SCALAR_DEPTH
     return shrunk(rows, context, 16, 2, 1), shrunk(columns, context, 16, 2), shrunk(depth, context, min(depth, 16), 3)
+
+
+def _chained_tile(height: Index, batches: Index, products: Sequence[Node], context: Context) -> tuple[int, int, int]:
+    """Chained products keep whole rows in each wave. Two workgroups should fit, to fill each other's gaps."""
+    target, itemsize = context.target, products[0].args[0].dtype.itemsize
+    rows = next((size for size in (16, 32, 64) if _at_most(height, size, context)), _CHAINED_ROWS)
+    count = batches * expr.cdiv(height, _CHAINED_ROWS)
+    if rows == _CHAINED_ROWS and (itemsize > 2 or _at_most(count, target.compute_units // 2, context)):
+        rows //= 2
+    step = _DEPTH_BYTES // itemsize
+    if target.group_instructions and expr.highest(products[0].args[0].shape[-1]) <= step:  # they leave registers free
+        step *= 2
+    step = shrunk(step, context, 16, 2)
+    return shrunk(rows, context, 16, 2, 1), step, step
 
 
 def streaming_budget(itemsize: int, context: Context) -> int:
@@ -143,13 +157,10 @@ def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) ->
         lengths = [extents.get(open_in(size), size) for size in (m, n, k)]
         parallel = outer.attrs.get("stops", ()), outer.attrs.get("steps", ())
         batches = expr.product(stop for stop, step in zip(*parallel, strict=True) if step == 1)
-        operand, count = product.args[0].dtype, len(products)
-        if count > 1:  # chained products keep whole rows in each wave, so only the rows are the model's to choose
-            lengths[1:] = _CHAINED_ROWS, _LONG
-        rows, columns, depth = product_tile(lengths, batches, [product], count, context)
-        if count > 1:
-            rows, columns = min(next_power_of_two(rows), _CHAINED_ROWS), _DEPTH_BYTES // operand.itemsize
-            depth = columns = 2 * columns if context.target.group_instructions and not context.shrink else columns
+        if len(products) > 1:
+            rows, columns, depth = _chained_tile(lengths[0], batches, products, context)
+        else:
+            rows, columns, depth = product_tile(lengths, batches, products, 1, context)
         for size, choice in ((m, rows), (n, columns), (k, depth)):
             if (variable := open_in(size)) is not None:
                 chosen[variable] = choice

@@ -1,6 +1,6 @@
-"""Rings that are filled in the background. 
+"""Rings that are filled in the background.
 
-With a copy engine, a stage has two signals. One flips when its tile has arrived, the other when all waves have read it."""
+With a copy engine, a stage has two signals: one flips when its tile arrives, and one when all waves have read it."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rocroller.ir import expr, ops
-from rocroller.ir.builder import Builder, Rewriter
+from rocroller.ir.builder import Builder, Rewriter, writes
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.layouts import Arrangement
 from rocroller.ir.loop_costs import trips_ahead
@@ -32,6 +32,7 @@ class Pipeline:
         self.variable: Var = loop.attrs["variable"]
         self.stop: Index = loop.attrs["stop"]
         self.step: Index = loop.attrs["step"]
+        self.first = len(builder.region.body)  # the place of the first node that is built
         self.trip = self.variable // self.step
         self.predictable = self._predictable()
         self.cones = {
@@ -119,6 +120,13 @@ class Pipeline:
             elif not loaded or node not in loaded:
                 copier.visit(node)
         return [copier.new.get(value, value) for value in self.body.yields]
+
+    def start_early(self) -> None:
+        """Move what has been built so far ahead of the loads and arithmetic before it, which it does not need."""
+        body, at = self.b.region.body, self.first
+        while at and body[at - 1].op is not ops.BIND and not body[at - 1].regions and not writes(body[at - 1]):
+            at -= 1
+        body[at:] = body[self.first :] + body[at : self.first]
 
     def barrier(self, **attrs: Any) -> None:
         self.b.emit(ops.BARRIER, orders_global=False, **attrs)

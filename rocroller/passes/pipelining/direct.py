@@ -41,6 +41,7 @@ def directly(job: Pipeline) -> bool:
 
     for number in range(stages - 1):
         start(number * job.step, number)
+    job.start_early()
     await_next()
     job.finish(job.loop.args, b.record(job.body.params, trip))
     job.barrier(pending=(0, 0))  # the copies for trips past the end write zeros
@@ -54,10 +55,10 @@ def _stages(job: Pipeline, stage_bytes: int) -> int | None:
     half, whole = (job.stages_that_fit(stage_bytes, workgroups) for workgroups in (2, 1))
     if asked := job.context.config.stages:
         return asked if asked <= whole else None
-    wanted = 1 + max(job.trips_to_hide_latency(), 2)
-    if half >= 2 + (job.grid.attrs["workgroup"] > WAVES * job.context.target.wave) and not job.is_starved(2):
-        return min(half, wanted)
-    return min(whole, wanted) if whole > 2 else None
+    shared = 2 + (job.grid.attrs["workgroup"] > WAVES * job.context.target.wave)
+    if half >= shared and not job.is_starved(2):
+        return shared
+    return min(whole, 1 + max(job.trips_to_hide_latency(), 2)) if whole > 2 else None
 
 
 def _is_whole_vectors(job: Pipeline, copy: Node, load: Node) -> bool:

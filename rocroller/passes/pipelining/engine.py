@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import Index
@@ -17,7 +17,7 @@ from rocroller.passes.pipelining.base import Pipeline
 from rocroller.passes.pipelining.tensor_maps import box_of
 from rocroller.passes.simplify import count_uses
 
-_MOST_STAGES, _FEWEST_GOOD_STAGES = 8, 3
+_MOST_STAGES = 8
 
 
 def by_engine(job: Pipeline) -> bool:
@@ -28,11 +28,12 @@ def by_engine(job: Pipeline) -> bool:
         return False
     b, variable, step = job.b, job.variable, job.step
     sizes = {copy: box[0].size * copy.dtype.itemsize for copy, box in boxes.items()}
-    # As many stages as fit; but if two workgroups could share a compute unit and still have enough, as fit in half.
     half, whole = (job.stages_that_fit(sum(sizes.values()), workgroups) for workgroups in (2, 1))
-    stages = job.context.config.stages or min(half if half >= _FEWEST_GOOD_STAGES else max(whole, 2), _MOST_STAGES)
+    deferred = _deferrable_products(job.body, boxes)
+    # Two workgroups on a compute unit fill each other's gaps. A product in the background holds on to one more stage.
+    is_shared = half >= 2 + bool(deferred) and not job.is_starved(2)
+    stages = job.context.config.stages or min(half if is_shared else max(whole, 2), _MOST_STAGES)
     rings = {copy: job.ring(copy, box[0], stages, sizes[copy], SIGNAL_BYTES) for copy, box in boxes.items()}
-    deferred = _deferrable_products(job.body, rings)
     # Without a product in the background, a stage to spare lets waves drift a trip apart and fill each other's gaps.
     ahead, leader = stages - (bool(deferred) or stages > 2), next(iter(rings.values()))
 
@@ -45,16 +46,15 @@ def by_engine(job: Pipeline) -> bool:
         yields = job.consume(rings, carried, deferred=deferred)
         if deferred:
             b.emit(ops.AWAIT_PRODUCTS, pending=len(deferred))
-        if __import__("os").environ.get("LOCK"):
-            job.barrier()
-        else:
-            b.emit(ops.RELEASE, (leader,), trip=job.trip + (stages - 1 if deferred else 0), when=expr.less(0, variable) if deferred else 1)
-            b.emit(ops.RECLAIM, (leader,), trip=job.trip + ahead, when=expr.less(variable + ahead * step, job.stop))
+        read, is_read = (job.trip + stages - 1, expr.less(0, variable)) if deferred else (job.trip, 1)
+        b.emit(ops.RELEASE, (leader,), trip=read, when=is_read)
+        b.emit(ops.RECLAIM, (leader,), trip=job.trip + ahead, when=expr.less(variable + ahead * step, job.stop))
         fetch(variable + ahead * step, job.trip + ahead)
         return yields
 
     for number in range(ahead):
         fetch(number * step, number)
+    job.start_early()
     job.barrier()
     job.finish(job.loop.args, b.record(job.body.params, trip))
     if deferred:
@@ -77,7 +77,7 @@ def _box(job: Pipeline, copy: Node, load: Node) -> tuple[Arrangement, TensorMap,
     return box and (arrangement, *box)
 
 
-def _deferrable_products(region: Region, rings: dict[Node, Node]) -> list[Node]:
+def _deferrable_products(region: Region, rings: Container[Node]) -> list[Node]:
     """The body's products, if each may still be running when the next trip begins."""
     products, uses = [node for node in region.walk() if node.op is ops.DOT], count_uses(region)
     carried = dict(zip(region.yields, region.params, strict=True))
