@@ -124,7 +124,7 @@ class Pipeline:
     def start_early(self) -> None:
         """Move what has been built so far ahead of the loads and arithmetic before it, which it does not need."""
         body, at = self.b.region.body, self.first
-        while at and body[at - 1].op is not ops.BIND and not body[at - 1].regions and not writes(body[at - 1]):
+        while at and _may_be_passed(body[at - 1]):
             at -= 1
         body[at:] = body[self.first :] + body[at : self.first]
 
@@ -138,3 +138,9 @@ class Pipeline:
 
     def note(self, text: str) -> None:
         self.context.notes.append(f"{self.loop.line}: {text}")
+
+
+def _may_be_passed(node: Node) -> bool:
+    """Passing a brief user of shared memory would keep the rings from reusing its place."""
+    is_brief = "shared_bytes" in node.attrs and not node.attrs.get("is_fixed")
+    return not (is_brief or node.op is ops.BIND or node.regions or writes(node))
