@@ -142,5 +142,5 @@ class Pipeline:
 
 def _may_be_passed(node: Node) -> bool:
     """Passing a brief user of shared memory would keep the rings from reusing its place."""
-    is_brief = "shared_bytes" in node.attrs and not node.attrs.get("is_fixed")
+    is_brief = node.op is ops.FROM_SHARED or ("shared_bytes" in node.attrs and not node.attrs.get("is_fixed"))
     return not (is_brief or node.op is ops.BIND or node.regions or writes(node))
