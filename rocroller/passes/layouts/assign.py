@@ -190,12 +190,16 @@ class _Assigner(Rewriter):
         """Whether a wave would touch memory in such small pieces that a detour through shared memory pays."""
         axis, itemsize = fastest_axis(access), access.attrs["buffer"].dtype.itemsize
         elements = prod(access.sizes)
+        if axis is None or elements < 2 * layout.thread_count:
+            return False
+        run = layout.run(axis)
+        is_vector = run == 1 or not self.choice.schemes or self.choice.indices.widest(access, axis, run) > 1
+        adjacent = layout.run(axis, self.target.wave) * itemsize if is_vector else itemsize
+        # A product's rings are free by then, and a large one has its compute unit to itself anyway.
+        room = self.target.shared_bytes // (1 if self.choice.schemes and access.op is ops.STORE else 2)
         return (
-            axis is not None
-            and layout.run(axis, self.target.wave) < min(_SECTOR_BYTES // itemsize, access.sizes[axis])
-            and 2 * layout.thread_count
-            <= elements
-            <= min(_MOST_DETOUR_BYTES, self.target.shared_bytes // 2) // itemsize
+            adjacent < min(_SECTOR_BYTES, access.sizes[axis] * itemsize)
+            and elements * itemsize <= (room if self.choice.schemes else min(_MOST_DETOUR_BYTES, room))
             and self.context.may_spend()
         )
 

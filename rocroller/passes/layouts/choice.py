@@ -137,7 +137,7 @@ class LayoutChoice:
             depth = a.sizes[1] if a.dtype == operands.types[0] else a.sizes[1] * 8 // PACKED_WIDTHS[operands.types[0]]
             sizes = node.sizes[0], node.sizes[1], depth
             scheme = group_scheme(sizes, operands, self.threads, self.target) or product_scheme(
-                sizes, operands, self.threads, is_chained, _fastest_loaded(b) == 1, self.target
+                sizes, operands, self.threads, is_chained, (_fastest_loaded(a) == 0, _fastest_loaded(b) == 1), self.target
             )
             self.schemes[node] = scheme
             if node in self.groups:

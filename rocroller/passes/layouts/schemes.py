@@ -143,12 +143,15 @@ def _opened(digits: Sequence[Digit], axis: int, at: int, factor: int) -> list[Di
 
 
 def product_scheme(
-    sizes: tuple[int, int, int], operands: Operands, threads: int, whole_rows: bool, b_by_rows: bool, target: Target
+    sizes: tuple[int, int, int], operands: Operands, threads: int, whole_rows: bool, across: tuple[bool, bool], target: Target
 ) -> Scheme:
     """The scheme for tiles of at most (m, n, k). `whole_rows` keeps each row of the result within one wave if it can.
-    `b_by_rows` says that B's elements are adjacent in memory along n."""
-    # Chained products have vector work between them, for which fewer and larger instructions leave more time.
-    operand, wanted = operands.types[0], (sizes[2], threads, sizes[0] * whole_rows, target)
+    `across` says of each operand that its elements are adjacent in memory across k, and not along it."""
+    operand = operands.types[0]
+    transposes = any(read.itemsize == operand.itemsize for read in target.shared_reads)
+    # Fewer and larger instructions leave more time for a chained product's vector work, or for short transposing reads.
+    is_busy = whole_rows or (transposes and any(across) and sizes[0] == sizes[1])
+    wanted = sizes[2], threads, sizes[0] * is_busy, target
     instruction = matrix_instruction(operands, *wanted)
     if swapped := instruction is not None and instruction.d.run(0) > instruction.d.run(1):
         instruction = matrix_instruction(operands._replace(types=operands.types[::-1]), *wanted)
@@ -178,7 +181,7 @@ def product_scheme(
     widen_k = 1 if cooperative else gcd(repeats_k, max(VECTOR_BYTES // operand.itemsize // run_k, 1))
     if operands.has_scales:  # blocks stay whole, and a lane's scales for two steps are adjacent
         run_k, widen_k = SCALE_BLOCK, gcd(repeats_k, 2)
-    transposing = b_by_rows and any(read.itemsize == operand.itemsize for read in target.shared_reads)
+    transposing = across[1] and transposes
     widen_n = 1 if cooperative or transposing else gcd(repeats_n, max(result_run // run_n, 1))
 
     def tiled(one: Layout, roles: str) -> Layout:

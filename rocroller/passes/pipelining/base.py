@@ -18,6 +18,7 @@ from rocroller.passes.grids import tile_counts
 from rocroller.passes.loops import is_long, trip_of, variables_of
 from rocroller.passes.simplify import as_load
 
+_ENOUGH_BYTES = 32 << 10  # loaded by a trip of each of a compute unit's workgroups
 _RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
 
 
@@ -75,10 +76,14 @@ class Pipeline:
         return "shared_bytes" in node.attrs and node not in self.cones
 
     def is_starved(self, workgroups: int) -> bool:
-        """Whether a long loop has no other workgroup to work while it waits, where so many fit on a compute unit."""
+        """Whether too few other workgroups work while a long loop waits, where so many fit on a compute unit."""
         facts, count = self.context.facts, expr.product(tile_counts(self.grid))
-        is_alone = 1 if workgroups < 2 else expr.at_most(count, self.context.target.compute_units)
-        return is_long(self.loop, facts) and facts.prefers(is_alone, "each workgroup has a compute unit to itself")
+        target = self.context.target
+        trip = trip_of(self.loop, target)
+        fills_registers = trip.summed >= target.unit_registers  # a quarter of their bytes
+        most = target.compute_units * max(_ENOUGH_BYTES // max(trip.loaded, 1), 1)
+        is_alone = 1 if workgroups < 2 or fills_registers else expr.at_most(count, most)
+        return is_long(self.loop, facts) and facts.prefers(is_alone, "few workgroups share each compute unit")
 
     def trips_to_hide_latency(self) -> int:
         target = self.context.target
@@ -131,10 +136,10 @@ class Pipeline:
     def barrier(self, **attrs: Any) -> None:
         self.b.emit(ops.BARRIER, orders_global=False, **attrs)
 
-    def finish(self, initial: Sequence[Node], body: Region, **attrs: Any) -> None:
+    def finish(self, initial: Sequence[Node], body: Region) -> None:
         """The new loop, whose first results are the old one's."""
         results = self.loop.results + parameters_like(initial[len(self.loop.results) :])
-        self.b.add(self.loop.copy(args=tuple(initial), attrs=self.loop.attrs | attrs, regions=(body,), results=results))
+        self.b.add(self.loop.copy(args=tuple(initial), regions=(body,), results=results))
 
     def note(self, text: str) -> None:
         self.context.notes.append(f"{self.loop.line}: {text}")

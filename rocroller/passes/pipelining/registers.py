@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import substituting
+from rocroller.ir.dtypes import bool_
 from rocroller.ir.expr import Index, Var
-from rocroller.ir.nodes import Node, parameters_like
+from rocroller.ir.nodes import Node, Region, parameters_like
 from rocroller.passes.pipelining.base import Pipeline
 
 
@@ -35,36 +37,53 @@ def through_registers(job: Pipeline) -> bool:
         for copy, ring in rings.items():
             b.emit(ops.FILL, (ring, copier.new[copy.args[0]]))
 
+    def consume(start: Index, carried: Sequence[Node]) -> list[Node]:
+        return job.consume(rings, carried, copier=None if ahead == 1 else substituting({variable: start}))
+
     def trip(start: Index, values: Sequence[Node]) -> list[Node]:
         waiting = *values[count:], *load(start + step, late)
-        yields = job.consume(rings, values[:count], copier=None if ahead == 1 else substituting({variable: start}))
+        yields = consume(start, values[:count])
         job.barrier()
         fill(start + step, waiting)
         latest = load(start + (ahead + 1) * step, early)
         job.barrier()
         return [*yields, *waiting[len(loads) :], *latest]
 
-    def parameters(start: Index) -> tuple[Node, ...]:
-        tiles = [job.of_trip(node, start + (later + 1) * step) for later in range(ahead) for node in early]
-        return (job.body.params if ahead == 1 else parameters_like(job.body.params)) + parameters_like(tiles)
+    def in_flight(start: Index) -> tuple[Node, ...]:
+        return parameters_like([job.of_trip(x, start + (later + 1) * step) for later in range(ahead) for x in early])
 
+    fill(0, load(0, loads))
+    initial = [*job.loop.args, *(x for later in range(ahead) for x in load((later + 1) * step, early))]
+    job.barrier()
+    job.note(f"loads {ahead + 1} trips ahead, through registers.")
+    if ahead == 1:
+        job.finish(initial, b.record(job.body.params + in_flight(variable), lambda *values: trip(variable, values)))
+        return True
+
+    # Unrolled, each trip's tiles stay in the registers that they were loaded into. The last, odd trips load nothing.
     def unrolled(*values: Node) -> Sequence[Node]:
         for later in range(ahead):
             values = tuple(trip(group + later * step, values))
         return values
 
-    fill(0, load(0, loads))
-    initial: Sequence[Node] = [*job.loop.args, *(x for later in range(ahead) for x in load((later + 1) * step, early))]
-    job.barrier()
-    done: Index = 0
-    if ahead > 1:  # unrolled, each trip's tiles stay in the registers that they were loaded into
-        group, done = Var(f"{variable}_group", 0), expr.maximum(job.stop, 0) // (ahead * step) * ahead * step
-        body = b.record(parameters(group), unrolled)
-        attrs = {"variable": group, "stop": done, "step": ahead * step, "is_unrolled": True}
-        initial = b.nest(ops.LOOP, initial, [body], parameters(done), **attrs)
-    body = b.record(parameters(done + variable), lambda *values: trip(done + variable, values))
-    job.finish(initial, body, stop=job.stop - done, **({"is_unrolled": True} if ahead > 1 else {}))
-    job.note(f"loads {ahead + 1} trips ahead, through registers.")
+    def odd_trip(later: int, carried: Sequence[Node]) -> list[Node]:
+        if later:
+            job.barrier()
+            fill(done + later * step, results[count + (later - 1) * len(loads) :])
+            job.barrier()
+        return consume(done + later * step, carried)
+
+    group, done = Var(f"{variable}_group", 0), expr.cdiv(expr.maximum(job.stop, 0), step) // ahead * ahead * step
+    body = b.record(parameters_like(job.body.params) + in_flight(group), unrolled)
+    attrs = {"variable": group, "stop": done, "step": ahead * step, "is_unrolled": True}
+    results = b.nest(ops.LOOP, initial, [body], parameters_like(job.body.params) + in_flight(done), **attrs)
+    carried = results[:count]
+    for later in range(ahead - 1):
+        arms = b.record((), partial(odd_trip, later, carried)), Region(yields=carried)
+        is_made = b.number(expr.less(done + later * step, job.stop), bool_)
+        carried = b.nest(
+            ops.BRANCH, [is_made], arms, job.loop.results if later == ahead - 2 else parameters_like(carried)
+        )
     return True
 
 
