@@ -1,13 +1,16 @@
 """Kernels that memory bounds, on an NVIDIA GPU, beside a copy, Triton and torch.compile.
 
-Bytes are those of the arguments and the result, once each, however often a kernel reads them."""
+The copy moves as many bytes as the arguments and the result have, however often a kernel reads them."""
+
+from functools import partial
 
 import numpy as np
 import pytest
 
 import rocroller as rr
-from benchmarks.gpu import gpu_seconds, torch
+from benchmarks.gpu import torch
 from benchmarks.peers import triton_streams
+from benchmarks.races import random, run_races, speeds
 
 BYTES = 1 << 28  # of each large array: several times the L2 cache
 LEAST_OF_COPY, LEAST_OF_PEERS = 0.9, 0.98  # two runs of one kernel differ by up to 2%
@@ -45,26 +48,39 @@ CASES = [(kind, n) for kind in FLAT for n in (4096, 4097)]
 CASES += [(kind, n) for kind in BY_ROWS for n in (17, 1000, 4096, 4097, 200_000)]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["float32", "float16"])
-@pytest.mark.parametrize(("kind", "n"), CASES)
-def test_bandwidth(benchmark, kind, n, dtype):
+def stream(kind, n, dtype):
     names, ours, theirs = (FLAT | BY_ROWS)[kind]
-    shape = BYTES // dtype.itemsize // n, n
-    arrays = {name: torch.randn(n if name == "w" else shape, device="cuda", dtype=dtype) for name in "xyw"}
-    args, spare = [arrays[name] for name in names], torch.empty_like(arrays["x"])
+    count = BYTES // dtype.itemsize
+    x, y = (random(count, dtype=dtype, seed=seed)[: count // n * n].view(-1, n) for seed in range(2))
+    arrays = {"x": x, "y": y, "w": random(n, dtype=dtype)}
+    args = [arrays[name] for name in names]
     torch.compiler.reset()
     kernel, compiled = rr.kernel(ours), torch.compile(theirs, dynamic=False)
     result, exact = kernel(*args), theirs(*(x.double() for x in args))
     tolerance = exact.abs().max().item() * (1e-4 if dtype == torch.float32 else 2e-3)
-    torch.testing.assert_close(result.double(), exact, rtol=0, atol=tolerance)
-    del exact
+    assert (result - exact).abs().max().item() <= tolerance
+    half = sum(x.nbytes for x in (*args, result)) // 2
+    source, spare = (random(BYTES, seed=seed).view(torch.uint8)[:half] for seed in (2, 3))
+    del result, exact
+    tritons = {f"Triton:{n}": call for n, call in enumerate(triton_streams.candidates(kind, *arrays.values()))}
+    contenders = {"rocroller": partial(kernel, *args), "torch.compile": partial(compiled, *args)}
+    return contenders | tritons | {"copy": partial(spare.copy_, source)}
 
-    tritons = dict(enumerate(triton_streams.candidates(kind, *arrays.values())))
-    contenders = {"rocroller": lambda: kernel(*args), "torch.compile": lambda: compiled(*args)}
-    seconds = gpu_seconds(contenders | tritons | {"copy": lambda: spare.copy_(arrays["x"])}, benchmark)
-    seconds["Triton"] = min(seconds.pop(place) for place in tritons)
-    copying = 2 * spare.nbytes / seconds.pop("copy")
-    shares = {name: sum(x.nbytes for x in (*args, result)) / time / copying for name, time in seconds.items()}
-    listed = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
-    print(f"\n{kind}, rows of {n}, {dtype}: {listed} of a copy's {copying / 1e12:.2f} TB/s")
-    assert shares["rocroller"] >= max(LEAST_OF_COPY, LEAST_OF_PEERS * max(shares.values()))
+
+RACES = {
+    f"{kind} of {n} {dtype}": partial(stream, kind, n, getattr(torch, dtype))
+    for kind, n in CASES
+    for dtype in ("float32", "float16")
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return run_races(RACES)
+
+
+@pytest.mark.parametrize("name", RACES)
+def test_bandwidth(outcomes, name):
+    ratios = speeds(outcomes, name)
+    assert ratios.pop("copy") >= LEAST_OF_COPY
+    assert min(ratios.values()) >= LEAST_OF_PEERS

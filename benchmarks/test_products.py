@@ -1,5 +1,6 @@
-"""Matrix products and attention on an NVIDIA GPU, beside cuBLAS, torch and Triton, on random data."""
+"""Matrix products and attention on an NVIDIA GPU, beside cuBLAS, cuDNN, torch.compile and Triton, on random data."""
 
+import itertools
 import statistics
 from functools import partial
 
@@ -7,81 +8,124 @@ import numpy as np
 import pytest
 
 import rocroller as rr
-from benchmarks.counterparts import AWKWARD
-from benchmarks.gpu import gpu_seconds, torch
-from benchmarks.peers.triton_kernels import gemm
-from tests.kernels.catalogue import attention, matmul
+from benchmarks.counterparts import AWKWARD, HEADS, LENGTH, attention
+from benchmarks.gpu import torch
+from benchmarks.peers import triton_hopper
+from benchmarks.races import random, run_races, speeds
+from tests.kernels.catalogue import matmul
 
-LEAST_TERAFLOPS, LEAST_OF_CUBLAS, LEAST_AWKWARD_MEAN = 250, 0.95, 1.0
 functional = torch.nn.functional
+SAME = 0.98  # two runs of one kernel differ by up to 2%
 
 
-def random(*shape, dtype=torch.float16):
-    return torch.randn(shape, device="cuda", dtype=dtype)
+def checked(call, expected):
+    torch.testing.assert_close(call(), expected, rtol=0, atol=expected.abs().max().item() / 64)
+    return call
 
 
-def teraflops(title, operations, contenders, benchmark=None):
-    """The first contender after ours gives the result to match."""
-    ours, theirs = (call().float() for call in list(contenders.values())[:2])
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=theirs.abs().max().item() / 64)
-    rates = {name: operations / seconds / 1e12 for name, seconds in gpu_seconds(contenders, benchmark).items()}
-    print(f"\n{title}, TFLOP/s:", ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items()))
-    return rates
+def product(m, n, k, layout="a@b.T", dtype=torch.float16, function=lambda a, b: a @ b):
+    shapes = zip(((m, k), (k, n)), layout.split("@"), strict=True)
+    a, b = (
+        random(*shape[::-1], dtype=dtype, seed=seed).T if "T" in side else random(*shape, dtype=dtype, seed=seed)
+        for seed, (shape, side) in enumerate(shapes)
+    )
+    ours = checked(partial(rr.kernel(function), a, b), expected := a @ b)
+    return {"rocroller": ours, "cuBLAS": lambda: a @ b, **triton_hopper.products(a, b, expected)}
 
 
-def product_rates(title, a, b, benchmark=None, **others):
-    kernel = rr.kernel(lambda a, b: a @ b)
-    contenders = {"rocroller": partial(kernel, a, b), "cuBLAS": lambda: a @ b, **others}
-    return teraflops(title, 2 * a.numel() * b.shape[1], contenders, benchmark)
+def bias_and_gelu(x, w, bias):
+    h = x @ w.T + bias
+    return 0.5 * h * (1 + np.tanh(0.7978845608 * (h + 0.044715 * h * h * h)))
 
 
-def test_the_tile_level_product(benchmark):
-    a, b = random(4096, 4096), random(4096, 4096)
-    contenders = {"rocroller": partial(rr.kernel(matmul), a, b), "cuBLAS": lambda: a @ b}
-    assert teraflops("matmul in 128x128x64 tiles", 2 * 4096**3, contenders, benchmark)["rocroller"] >= LEAST_TERAFLOPS
+def swiglu(x, w, v):
+    gate = x @ w.T
+    return gate * rr.sigmoid(gate) * (x @ v.T)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
-@pytest.mark.parametrize("layout", ["a@b", "a@b.T", "a.T@b", "a.T@b.T"])
-@pytest.mark.parametrize("n", [2048, 4096, 8192])
-def test_a_square_product(benchmark, n, layout, dtype):
-    a, b = (random(n, n, dtype=dtype).T if "T" in side else random(n, n, dtype=dtype) for side in layout.split("@"))
-    out, others = torch.empty_like(a), {}
-    if layout == "a@b.T":
-        launch = gemm[(n // 128 * n // 256,)]
-        others["Triton"] = partial(launch, a, b, out, *[n] * 6, 128, 256, 64, num_warps=8, num_stages=4)
-    rates = product_rates(f"{layout}, {n} cubed, {dtype}", a, b, benchmark, **others)
-    assert rates["rocroller"] >= LEAST_OF_CUBLAS * rates["cuBLAS"]
+LAYERS = {  # ours, torch's, and the shape of the third argument
+    "bias and GELU": (bias_and_gelu, lambda *x: functional.gelu(functional.linear(*x), approximate="tanh"), (4096,)),
+    "SwiGLU": (swiglu, lambda x, w, v: functional.silu(x @ w.T) * (x @ v.T), (4096, 4096)),
+}
 
 
-def test_awkward_products():
-    rates = [product_rates(f"{m}x{n}x{k}", random(m, k), random(k, n)) for m, n, k in AWKWARD]
-    ratios = [rate["rocroller"] / rate["cuBLAS"] for rate in rates]
-    mean = statistics.geometric_mean(ratios)
-    print(f"\nawkward products: {mean:.2f} of cuBLAS in geometric mean, from {min(ratios):.2f} to {max(ratios):.2f}")
-    assert mean >= LEAST_AWKWARD_MEAN
+def layer(name):
+    ours, theirs, third = LAYERS[name]
+    args = random(4096, 4096), random(4096, 4096, seed=1) / 64, random(*third, seed=2) / 64
+    eager, compiled = partial(theirs, *args), torch.compile(theirs, mode="max-autotune-no-cudagraphs", dynamic=False)
+    return {
+        "rocroller": checked(partial(rr.kernel(ours), *args), eager()),
+        "torch": eager,
+        "torch.compile": partial(compiled, *args),
+    }
 
 
-def test_a_product_with_bias_and_gelu(benchmark):
-    @rr.kernel
-    def layer(x, w, bias):
-        h = x @ w.T + bias
-        return 0.5 * h * (1 + np.tanh(0.7978845608 * (h + 0.044715 * h * h * h)))
+def attending(depth, causal):
+    args = [random(HEADS, LENGTH, depth, seed=seed) for seed in range(3)]
 
-    args = random(4096, 4096), random(4096, 4096), random(4096)
-    eager = {"torch": lambda: functional.gelu(functional.linear(*args), approximate="tanh")}
-    rates = teraflops("bias and GELU", 2 * 4096**3, {"rocroller": partial(layer, *args), **eager}, benchmark)
-    assert rates["rocroller"] > rates["torch"]
+    def cudnn():
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+            return functional.scaled_dot_product_attention(*(x[None] for x in args), is_causal=causal)[0]
+
+    ours = checked(partial(rr.kernel(attention), *args, causal), expected := cudnn())
+    return {"rocroller": ours, "cuDNN": cudnn, **triton_hopper.attentions(*args, causal, expected)}
 
 
-@pytest.mark.parametrize("depth", [64, 128])
-def test_causal_attention(benchmark, depth):
-    heads, length = 64, 4096
-    args = [random(heads, length, depth) for _ in range(3)]
+FUSED = {name: partial(layer, name) for name in LAYERS}
+ATTENTIONS = {
+    f"attention {depth}{' causal' * causal}": partial(attending, depth, causal)
+    for depth in (64, 128)
+    for causal in (False, True)
+}
+AWKWARDS = {"x".join(map(str, shape)): partial(product, *shape) for shape in AWKWARD}
+SQUARES = {
+    f"{n} cubed {layout} {dtype}": partial(product, n, n, n, layout, getattr(torch, dtype))
+    for n, layout, dtype in itertools.product(
+        (2048, 4096, 8192), ("a@b", "a@b.T", "a.T@b", "a.T@b.T"), ("float16", "bfloat16")
+    )
+}
+RACES = (
+    FUSED | ATTENTIONS | AWKWARDS | SQUARES | {"tile level": partial(product, 4096, 4096, 4096, "a@b", function=matmul)}
+)
 
-    def library():
-        return functional.scaled_dot_product_attention(*(x[None] for x in args), is_causal=True)[0]
 
-    contenders = {"rocroller": partial(rr.kernel(attention), *args), "torch": library}
-    rates = teraflops(f"causal attention, depth {depth}", 2 * heads * length**2 * depth, contenders, benchmark)
-    assert rates["rocroller"] >= LEAST_OF_CUBLAS * rates["torch"]
+@pytest.fixture(scope="module")
+def outcomes():
+    return run_races(RACES)
+
+
+def test_the_tile_level_product(outcomes):
+    speeds(outcomes, "tile level")
+    assert 2 * 4096**3 / outcomes["tile level"]["rocroller"] >= 250e12
+
+
+@pytest.mark.parametrize("name", SQUARES)
+def test_a_square_product(outcomes, name):
+    ratios = speeds(outcomes, name)
+    assert ratios["cuBLAS"] >= 0.95
+    assert ratios["Triton"] >= SAME
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_fused_layer(outcomes, name):
+    assert min(speeds(outcomes, name).values()) > 1
+
+
+@pytest.mark.parametrize("name", AWKWARDS)
+def test_an_awkward_product(outcomes, name):
+    ratios = speeds(outcomes, name)
+    assert ratios["cuBLAS"] >= 0.85
+    assert ratios["Triton"] >= 2 or name != "256x256x65536"
+
+
+@pytest.mark.parametrize(("peer", "least"), [("cuBLAS", 1.0), ("Triton", 1.5)])
+def test_the_awkward_products_together(outcomes, peer, least):
+    mean = statistics.geometric_mean(outcomes[name][peer] / outcomes[name]["rocroller"] for name in AWKWARDS)
+    print(f"\nawkward products: {mean:.2f}x {peer} in geometric mean")
+    assert mean >= least
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention(outcomes, name):
+    ratios = speeds(outcomes, name)
+    assert ratios["Triton"] >= 1.1 or ratios["cuDNN"] >= 0.95

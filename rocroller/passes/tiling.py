@@ -12,8 +12,10 @@ from rocroller.ir.builder import ExpressionRewriter
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.loop_costs import TILES, depth_of
 from rocroller.ir.nodes import Buffer, Node, Program
+from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.narrow.plans import product_form
+from rocroller.passes.simplify import as_load
 
 WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
 LONGEST_RESIDENT_ROW = 16384  # elements in one workgroup; a longer row is read again by each loop over it
@@ -64,7 +66,22 @@ def product_tile(
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
     rows, columns = TILES[choice]
     depth = gcd(depth_of(rows, columns, itemsize) * form.packing, form.block) if is_native else _SCALAR_DEPTH
+    is_crowded = 3 * (rows + columns) * depth * itemsize > target.shared_bytes
+    if (
+        is_crowded
+        and itemsize == 2
+        and target.has_direct_copies
+        and not target.has_copy_engine
+        and _lies_across(products[0])
+    ):
+        depth //= 2  # direct copies need three stages, and such an operand's cache lines stay whole
     return shrunk(rows, context, 16, 2, 1), shrunk(columns, context, 16, 2), shrunk(depth, context, min(depth, 16), 3)
+
+
+def _lies_across(product: Node) -> bool:
+    """Whether the right operand's elements are adjacent in memory across k."""
+    load = as_load(product.args[1])
+    return load is not None and contiguous_axis(load.attrs["offset"], load.shape) == len(load.shape) - 1
 
 
 def _chained_tile(height: Index, batches: Index, products: Sequence[Node], context: Context) -> tuple[int, int, int]:

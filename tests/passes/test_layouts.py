@@ -39,7 +39,7 @@ def test_a_blocked_layout_holds_every_element_equally_often(sizes, threads, bloc
     st.tuples(SIZES, SIZES, SIZES),
     THREADS,
     st.sampled_from([dtypes.float16, dtypes.int8, dtypes.float64]),
-    st.tuples(st.booleans(), st.booleans()),
+    st.tuples(st.booleans(), st.tuples(st.booleans(), st.booleans())),
     TARGETS,
 )
 def test_a_schemes_layouts_fit_together(sizes, threads, operand, wishes, target):

@@ -181,7 +181,9 @@ class _Assigner(Rewriter):
         elif (
             layout and node.op is not ops.ATOMIC and len(node.args) == node.value_count and self.scatters(node, layout)
         ):
-            own = self.choice.streaming(node.sizes, [node])
+            # Half vectors on one side conflict in the banks unless the other side's are halves too.
+            is_halved = layout.run(fastest_axis(node) or 0) * itemsize == VECTOR_BYTES // 2
+            own = self.choice.streaming(node.sizes, [node], longest=VECTOR_BYTES // itemsize >> is_halved)
             moved = self.add(node.copy(args=tuple(self.coerce(arg, own) for arg in node.args), layout=own))
             return moved if node.op is ops.STORE else self.coerce(moved, layout)
         return self.add(node.copy(layout=layout))

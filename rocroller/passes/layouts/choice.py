@@ -137,7 +137,12 @@ class LayoutChoice:
             depth = a.sizes[1] if a.dtype == operands.types[0] else a.sizes[1] * 8 // PACKED_WIDTHS[operands.types[0]]
             sizes = node.sizes[0], node.sizes[1], depth
             scheme = group_scheme(sizes, operands, self.threads, self.target) or product_scheme(
-                sizes, operands, self.threads, is_chained, (_fastest_loaded(a) == 0, _fastest_loaded(b) == 1), self.target
+                sizes,
+                operands,
+                self.threads,
+                is_chained,
+                (_fastest_loaded(a) == 0, _fastest_loaded(b) == 1),
+                self.target,
             )
             self.schemes[node] = scheme
             if node in self.groups:
@@ -191,6 +196,7 @@ class LayoutChoice:
         accesses: Sequence[Node],
         summed: tuple[int, int] | None = None,
         dense: Sequence[tuple[Node, Rate]] = (),
+        longest: int = VECTOR_BYTES,
     ) -> Layout:
         """Lanes side by side in memory, each with the widest vector that the accesses allow."""
         votes: Counter[int | None] = Counter()
@@ -201,9 +207,7 @@ class LayoutChoice:
         order = sorted(range(len(sizes)), key=lambda axis: (sizes[axis] > 1, votes[axis], axis), reverse=True)
         fastest, share = order[0], 1 << max(prod(sizes) // self.threads, 1).bit_length() - 1
         share = max(share, _LEAST_OPERAND_RUN * bool(self.schemes and _are_byte_loads(accesses)))
-        widths = [
-            self.indices.widest(x, fastest, min(share, VECTOR_BYTES)) for x in accesses if fastest_axis(x) == fastest
-        ]
+        widths = [self.indices.widest(x, fastest, min(share, longest)) for x in accesses if fastest_axis(x) == fastest]
         run = max(widths, default=1)
         for access, (up, down) in dense:
             if fastest_axis(access) == fastest:

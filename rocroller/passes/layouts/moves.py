@@ -178,9 +178,9 @@ def _cycles(access: SharedAccess, itemsize: int, is_read: bool, target: Target, 
     return (cycles + 2) * len(access.groups)  # issuing an instruction costs something too
 
 
-def _swizzles(plain: Arrangement, itemsize: int, row_bytes: int) -> Iterator[Arrangement]:
+def _swizzles(plain: Arrangement, itemsize: int, row_bytes: int, vector: int) -> Iterator[Arrangement]:
     length, rows = plain.shape[plain.order[0]], plain.size // plain.shape[plain.order[0]]
-    vector, periods = max(VECTOR_BYTES // itemsize, 1), [period for period in (1, 2, 4, 8) if period < rows]
+    periods = [period for period in (1, 2, 4, 8) if period < rows]
     for count, chunk in product((1, 2, 3), (vector, 2 * vector, 4 * vector)):  # lanes that transpose share vectors
         phases = gcd(length // chunk, row_bytes // (chunk * itemsize)) if length % chunk == 0 else 1
         for chosen in combinations(periods, count) if phases > 1 else ():
@@ -219,7 +219,9 @@ def choose_arrangement(writer: Layout, reader: Layout, index: View, itemsize: in
             return cost([access._replace(addresses=table) for access, table in zip(accesses, moved, strict=True)])
 
         ideal = _cycles(accesses[0], itemsize, False, target, 1) + _cycles(accesses[1], itemsize, True, target, 1)
-        for arrangement in _swizzles(plain, itemsize, 4 * target.read_phases[VECTOR_BYTES].banks):
+        is_short = all(not x.instruction and len(x.groups[0]) * itemsize == VECTOR_BYTES // 2 for x in accesses)
+        vector = max(VECTOR_BYTES // itemsize >> is_short, 1)
+        for arrangement in _swizzles(plain, itemsize, 4 * target.read_phases[VECTOR_BYTES].banks, vector):
             if least == ideal:
                 break
             if (cycles := swizzled_cost(arrangement)) < least:

@@ -143,7 +143,12 @@ def _opened(digits: Sequence[Digit], axis: int, at: int, factor: int) -> list[Di
 
 
 def product_scheme(
-    sizes: tuple[int, int, int], operands: Operands, threads: int, whole_rows: bool, across: tuple[bool, bool], target: Target
+    sizes: tuple[int, int, int],
+    operands: Operands,
+    threads: int,
+    whole_rows: bool,
+    across: tuple[bool, bool],
+    target: Target,
 ) -> Scheme:
     """The scheme for tiles of at most (m, n, k). `whole_rows` keeps each row of the result within one wave if it can.
     `across` says of each operand that its elements are adjacent in memory across k, and not along it."""
