@@ -238,9 +238,18 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
     if index.ndim != x.ndim:
         raise ValueError(describe("`indices` and `arr` must have the same number of dimensions."))
     axis = sizes.axis_of(axis or 0, x.ndim)
+    node = x.cell.node
+    is_computed = node is not None and node.op.arity and not x.cell.tiled and x.cell.scope is current().scope
+    if picks := is_computed and sizes.is_one(index.dims[axis]):
+        index = values.gathered(
+            index, sizes.replaced(index.dims, axis, 1), sizes.replaced(expr.positions(x.ndim), axis, 0)
+        )
     dims = _everything(x).dims if x.ndim > 1 else x.dims
     key = [
         index if each == axis else values.from_formula(expr.position(each), sizes.replaced((1,) * x.ndim, each, size))
         for each, size in enumerate(dims)
     ]
-    return memory.load(x, select(x, tuple(key)))
+    selection = select(x, tuple(key))
+    if picks and selection.has_data and all(map(sizes.same_size, selection.dims, sizes.replaced(x.dims, axis, 1))):
+        return tile_access.pick(x, selection, axis)
+    return memory.load(x, selection)

@@ -181,7 +181,11 @@ def _result(leaf: Any) -> Any:
         return own
     trace.line = x.cell.line or trace.line
     buffer = trace.allocate(trace.temporary_name(), x.dtype, x.dims)
-    trace.store(buffer, values.read(x, x.dtype), buffer.whole)
+    offset = buffer.whole
+    if own is None and values.offset_of(x) == offset and expr.product(x.dims) == expr.product(x.cell.dims):
+        x = Tensor(x.cell, x.dtype)  # only reshaped, so the kernel that computes it can store it as it is
+        offset = values.offset_of(x)
+    trace.store(buffer, values.read(x, x.dtype), offset)
     return buffer
 
 

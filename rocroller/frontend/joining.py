@@ -183,14 +183,32 @@ def _pairs(given: Any, rank: int) -> Sequence[Sequence[Any]]:
     return [(row[0], row[-1]) for row in (rows * rank if len(rows) == 1 else rows)]
 
 
+def _surrounded(x: Tensor, widths: Sequence[Sequence[Index]], fill: Any) -> Tensor:
+    """With one mask for all the borders. A load gives zeros where it is masked, so those need no more."""
+    trace, held = current(), carrier(x.dtype)
+    dims = tuple(before + size + after for (before, after), size in zip(widths, x.dims, strict=True))
+    coordinates = [at - before for at, (before, _) in zip(expr.positions(x.ndim), widths, strict=True)]
+    ends = [expr.less(at, size) for at, size, (_, after) in zip(coordinates, x.dims, widths, strict=True) if after != 0]
+    inside = expr.all_of([*(expr.at_most(0, at) for at in coordinates), *ends])
+    node = values.read(x, None, dims, coordinates, inside)
+    if node.op is ops.LOAD and x.cell.buffer and x.dtype.itemsize > 1 and type(fill) is int and fill == 0:
+        return values.from_node(node, x.dtype)
+    border = trace.cast(values.converted(values.operand(fill), x.dtype, dims), held)
+    return values.from_node(
+        trace.apply(ops.WHERE, trace.number(inside, dtypes.bool_, dims), trace.cast(node, held), border), x.dtype
+    )
+
+
 @handles(np.pad)
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Tensor:
-    x = values.copied(values.operand(array))
+    x = values.operand(array)
     if mode != "constant" and mode not in _EDGES:
         raise refusal(f"np.pad has no mode {mode!r} in a kernel.", f"use one of constant, {', '.join(_EDGES)}")
-    for axis, (widths, fills) in enumerate(
-        zip(_pairs(pad_width, x.ndim), _pairs(constant_values, x.ndim), strict=True)
-    ):
+    all_widths, all_fills = _pairs(pad_width, x.ndim), _pairs(constant_values, x.ndim)
+    if mode == "constant" and x.ndim and all(fill is all_fills[0][0] for pair in all_fills for fill in pair):
+        return _surrounded(x, [dims_of(widths) for widths in all_widths], all_fills[0][0])
+    x = values.copied(x)
+    for axis, (widths, fills) in enumerate(zip(all_widths, all_fills, strict=True)):
         before, after = dims_of(widths)
         size = x.dims[axis]
         if (before, after) == (0, 0):

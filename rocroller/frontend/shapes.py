@@ -201,7 +201,12 @@ def _quotient(old: Shape, given: Sequence[Index]) -> Index:
     divisor = expr.product(divisors)
     if sizes.is_host(divisor) and sizes.decide(expr.zero(divisor), "no size beside -1 is zero"):
         raise ValueError(describe("A size of -1 cannot be inferred beside a size of zero."))
-    return expr.product(remaining) // divisor
+    dividend = expr.product(remaining)
+    for factor in sorted(expr.free_variables([divisor]), key=repr):
+        over, under = expr.slope(dividend, factor), expr.slope(divisor, factor)
+        if over is not None and under is not None and (over * factor, under * factor) == (dividend, divisor):
+            dividend, divisor = over, under
+    return dividend // divisor
 
 
 @handles(np.reshape)

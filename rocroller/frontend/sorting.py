@@ -27,6 +27,7 @@ Keys: TypeAlias = Sequence[Any]  # integer tensors of one shape, compared in ord
 _CHUNK_BITS = 10
 _CHUNK = 1 << _CHUNK_BITS
 _ROW_CLASSES = (16, 64, 256, _CHUNK)  # few, since each is a compile of its own
+_COPIES_OF_BINS, _SHARING_BINS = 128, 1024  # and how many adjacent values are counted in one copy
 _MOST_PICKED = 8  # up to this many least keys, one reduction for each is cheaper than a sort
 
 
@@ -268,12 +269,19 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = None) -> Tensor:
     like = index.dims if weights is None else addend.dims
     if index.ndim != 1 or len(like) != 1 or not sizes.same_size(index.dims[0], like[0]):
         raise sizes.mismatch("np.bincount needs a 1-d array and weights like it, not {} and {}.", index.dims, like)
-    counts = creation.zeros(minlength, dtypes.int64 if weights is None else dtypes.float64)
-    bins = select(counts, index.astype(dtypes.int64), skips=True)
+    dtype, size = dtypes.int64 if weights is None else dtypes.float64, values.index_of(minlength, "minlength")
+    key: Any = index.astype(dtypes.int64)
+    is_crowded = expr.less(_COPIES_OF_BINS * expr.maximum(size, _SHARING_BINS), index.dims[0])
+    if not current().scope.tiled and sizes.is_host(is_crowded) and sizes.decide(is_crowded, "there are few bins"):
+        counts = creation.zeros((_COPIES_OF_BINS, minlength), dtype)  # since atomics at one address take turns
+        key = values.from_formula(expr.position(0) // _SHARING_BINS % _COPIES_OF_BINS, index.dims), key
+    else:
+        counts = creation.zeros(minlength, dtype)
+    bins = select(counts, key, skips=True)
     problem = "np.bincount met a value that is negative, or not below `minlength`."
     current().report("IndexError", problem, bins.dims, 1, values.read(~memory.present(bins)))
     if counts.cell.tiled:
         tile_access.add(counts, bins, addend)
     else:
         memory.atomic("add", counts, bins, addend)
-    return counts
+    return counts.sum(0) if counts.ndim > 1 else counts

@@ -93,6 +93,13 @@ def gather(x: Tensor, selection: Selection) -> Tensor:
     return _from_bits(_folded(np.maximum, bits.dtype, selection.dims, tuple(x.dims[axis] for axis in axes), pairs), x)
 
 
+def pick(x: Tensor, selection: Selection, axis: int) -> Tensor:
+    """One element of each row of a tensor not in memory. As a reduction, it joins the kernel that computes x."""
+    own = expr.positions(x.ndim)
+    hits = _hits(selection, x.dims, sizes.replaced(own, axis, 0), own)
+    return _from_bits(np.max(np.where(hits, _bits(x), 0), axis, keepdims=True, initial=0), x)
+
+
 def _scattered(ufunc: np.ufunc, dtype: DType, x: Tensor, selection: Selection, value: Tensor) -> Any:
     """For each element of the tile, the reduction of the values that the selection sends there."""
     own, selected = expr.positions(x.ndim), expr.positions(len(selection.dims))

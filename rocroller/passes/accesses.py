@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cached_property
 from math import gcd, inf
 
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import Call, Expr, Index, Var
 from rocroller.ir.facts import Facts
-from rocroller.ir.nodes import Buffer, Node
+from rocroller.ir.nodes import Buffer, Node, contiguous_strides
+from rocroller.passes.aliasing import Aliasing, written_by
 
 VECTOR_BYTES = 16
 _SMALL = 2**30  # two such numbers add up within int32
@@ -17,9 +20,37 @@ _SMALL_BUFFER_BYTES = 2**31 - 2**16  # leaves room for immediates below the offs
 def contiguous_axis(offset: Index, sizes: tuple[Index, ...]) -> int | None:
     """The axis, longer than one element, along which an access is adjacent in memory."""
     for axis in reversed(range(len(sizes))):
-        if expr.highest(sizes[axis]) > 1 and expr.slope(offset, expr.position(axis)) in (1, -1):
+        if expr.highest(sizes[axis]) > 1 and _step(offset, expr.position(axis)) in (1, -1):
             return axis
     return None
+
+
+def _step(x: Index, along: Var, starts_run: Callable[[Index], bool] = lambda x: True) -> Index | None:
+    """What `x` gains from one element to the next within a run, if its divisions change only between runs.
+
+    `starts_run` says whether a value is a multiple of the run's length at each run's first element."""
+    if not isinstance(x, Expr) or along not in x.free:
+        return 0
+    if (slope := expr.slope(x, along)) is not None:
+        return slope
+    if type(x) is Call:
+        steps = [_step(arg, along, starts_run) for arg in x.args]
+        if all(step == 0 for step in steps):
+            return 0
+        if x.function in ("floordiv", "mod") and steps == [1, 0] and all(map(starts_run, x.args)):
+            return int(x.function == "mod")
+        if x.function == "negative" and steps[0] in (1, -1):
+            return 0 if starts_run(x.args[0] if steps[0] == 1 else x.args[0] + 1) else None
+        return None
+    total: Index = 0
+    for atoms, coefficient in expr.terms_of(x).items():
+        moving = [(atom, step) for atom in atoms if (step := _step(atom, along, starts_run)) != 0]
+        if moving:
+            (atom, step), *others = moving
+            if others or step is None:
+                return None
+            total += expr.product(other for other in atoms if other is not atom) * step * coefficient
+    return total
 
 
 def span_of(access: Node) -> tuple[Index, Index]:
@@ -32,13 +63,13 @@ def span_of(access: Node) -> tuple[Index, Index]:
 
 
 class Indices:
-    """Answers for the expressions within a grid, or a host loop around grids."""
+    """Answers for the expressions within a grid, or a host loop around grids; or with None, outside all."""
 
-    def __init__(self, grid: Node, facts: Facts) -> None:
-        self.facts = facts
+    def __init__(self, grid: Node | None, facts: Facts) -> None:
+        self.facts, self.nodes = facts, [grid, *grid.regions[0].walk()] if grid else []
         self.ranges: dict[Expr, tuple[Index, Index]] = {}  # of each loop's variable: its stop and its step
         self.bound: dict[Expr, Node] = {}
-        for node in (grid, *grid.regions[0].walk()):
+        for node in self.nodes:
             if node.op is ops.GRID:
                 bounds = zip(node.attrs["stops"], node.attrs["steps"], strict=True)
                 self.ranges.update(zip(node.attrs["variables"], bounds, strict=True))
@@ -67,7 +98,7 @@ class Indices:
             return self.is_multiple(self.ranges[atom][1], factor)
         if atom in self.bound:
             return self._value_is_multiple(self.bound[atom], factor)
-        if type(atom) is Call and atom.function in ("min", "max", "select"):
+        if type(atom) is Call and atom.function in ("min", "max", "select", "mod"):
             return all(self.is_multiple(arg, factor) for arg in atom.args[-2:])
         if type(atom) is Call and atom.function == "floordiv" and type(atom.args[1]) is int and atom.args[1] > 0:
             return self.is_multiple(atom.args[0], factor * atom.args[1])
@@ -79,32 +110,35 @@ class Indices:
         combine = {ops.MULTIPLY: any, ops.ADD: all, ops.SUBTRACT: all, ops.VIEW: all}.get(node.op)
         return bool(depth and combine and combine(self._value_is_multiple(x, factor, depth - 1) for x in node.args))
 
+    def step_within(self, x: Index, axis: int, width: int) -> Index | None:
+        """What `x` gains at each element, within each `width` of them along an axis."""
+        return _step(x, expr.position(axis), lambda y: self.starts_vector(y, axis, width))
+
+    def starts_vector(self, x: Index, axis: int, width: int) -> bool:
+        """Whether `x` is a multiple of `width` wherever the position along an axis is."""
+        along = expr.position(axis)
+        return self.is_multiple(expr.substitute(x, {along: along * width}), width)
+
+    def is_aligned(self, buffer: Buffer, width: int) -> bool:
+        size = width * buffer.dtype.itemsize
+        return self.facts.holds(expr.zero(address_of(buffer) % size), f"{buffer.label} is aligned to {size} bytes")
+
     def can_vectorise(self, access: Node, axis: int, width: int) -> bool:
         """Whether each `width` elements along an axis are adjacent, aligned, and masked all alike."""
-        along, buffer = expr.position(axis), access.attrs["buffer"]
-        if access.op is ops.ATOMIC or expr.slope(access.attrs["offset"], along) != 1:
+        offset, buffer = access.attrs["offset"], access.attrs["buffer"]
+        if access.op is ops.ATOMIC or self.step_within(offset, axis, width) != 1:
             return False
         dynamic = access.args[access.value_count :]
         if dynamic and not (
             all(_is_constant_along(x, axis) for x in dynamic) and self._value_is_multiple(dynamic[0], width)
         ):
             return False
-        aligned = f"{buffer.label} is aligned to {width * buffer.dtype.itemsize} bytes"
         return (
-            all(self._is_even_mask(part, along, width) for part in expr.conjuncts(access.attrs["when"]))
+            self.step_within(access.attrs["when"], axis, width) == 0
             and ((buffer.ends_in_zeros and access.op is ops.LOAD) or self.is_multiple(access.shape[axis], width))
-            and self.is_multiple(access.attrs["offset"] - along, width)
-            and self.facts.holds(expr.zero(address_of(buffer) % (width * buffer.dtype.itemsize)), aligned)
+            and self.starts_vector(offset, axis, width)
+            and self.is_aligned(buffer, width)
         )
-
-    def _is_even_mask(self, condition: Index, along: Var, width: int) -> bool:
-        if not isinstance(condition, Expr) or along not in condition.free:
-            return True
-        if type(condition) is not Call or condition.function != "negative":
-            return False
-        x = condition.args[0]
-        slope = expr.slope(x, along)
-        return slope in (1, -1) and self.is_multiple(x - along if slope == 1 else x + along + 1, width)
 
     def widest(self, access: Node, axis: int, run: int = VECTOR_BYTES) -> int:
         """Elements per instruction, where a lane holds `run` adjacent ones.
@@ -112,6 +146,26 @@ class Indices:
         It is the most or else one, with nothing between, so that sizes fall into few classes."""
         width = gcd(run, VECTOR_BYTES // access.attrs["buffer"].dtype.itemsize)
         return width if width > 1 and self.can_vectorise(access, axis, width) else 1
+
+    def has_neighbour(self, load: Node, width: int) -> bool:
+        """Whether another load finds each of its elements within a vector's length of this one's."""
+        buffer, offset = load.attrs["buffer"], load.attrs["offset"]
+        others = [x for x in self._loads if x.attrs["buffer"] is buffer and x.shape == load.shape and x is not load]
+        return any(type(gap := x.attrs["offset"] - offset) is int and 0 < abs(gap) < width for x in others)
+
+    @cached_property
+    def _loads(self) -> list[Node]:
+        return [node for node in self.nodes if node.op is ops.LOAD and not node.args]
+
+    def may_read_all(self, buffer: Buffer, width: int) -> bool:
+        """Whether a buffer is whole aligned vectors with no gaps, none of which the kernel writes."""
+        gaps = [a - b for a, b in zip(buffer.strides, contiguous_strides(buffer.shape), strict=True)]
+        is_dense = expr.all_of(map(expr.zero, [*gaps, expr.product(buffer.shape) % width]))
+        return (
+            self.facts.holds(is_dense, f"{buffer.label} is contiguous, in whole vectors")
+            and self.is_aligned(buffer, width)
+            and not Aliasing(self.facts).may_overlap_any(buffer, written_by(self.nodes[:1]))
+        )
 
     def is_ragged_span(self, access: Node) -> bool:
         """Whether an access is to one stretch of an aligned buffer, which it cannot move as vectors."""

@@ -9,7 +9,7 @@ from rocroller.ir.builder import Rewriter
 from rocroller.ir.dtypes import bool_
 from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Buffer, Node, Program, Region, Role
-from rocroller.passes.accesses import VECTOR_BYTES, address_of, contiguous_axis
+from rocroller.passes.accesses import VECTOR_BYTES, Indices, address_of, contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.simplify import as_load, drop_dead_nodes
 
@@ -57,6 +57,11 @@ class _Aligner(Rewriter):
         rank, itemsize = len(load.shape), load.dtype.itemsize
         along = contiguous_axis(load.attrs["offset"], load.shape)
         along = rank - 1 if along is None or along < rank - 2 else along
+        if (
+            expr.slope(load.attrs["offset"], expr.position(along)) is None
+            and Indices(None, facts).widest(load, along) > 1
+        ):
+            return operand  # its rows are in pieces, but those are whole vectors
         pays = [
             expr.at_most(_LEAST_WORK, work),
             expr.at_most(_LEAST_REUSE, reuse),

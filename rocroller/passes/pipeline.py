@@ -10,6 +10,7 @@ from rocroller.passes.context import Context
 from rocroller.passes.edges import separate_edges
 from rocroller.passes.expansions import expand_elementwise
 from rocroller.passes.fusion.fuse import fuse
+from rocroller.passes.fusion.reductions import restate_reductions
 from rocroller.passes.grids import flatten_grids
 from rocroller.passes.lanes.kernels import lower_to_lanes
 from rocroller.passes.layouts.assign import assign_layouts
@@ -33,6 +34,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     simplify,
     factor_products,
     align_operands,
+    restate_reductions,
     fuse,
     flatten_grids,
     unbatch_products,

@@ -11,15 +11,15 @@ from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.builder import Rewriter, writes
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.limits import is_deep
-from rocroller.ir.nodes import Buffer, Node, Program, Region, Role
+from rocroller.ir.nodes import Buffer, Node, Program, Region
 from rocroller.ir.ops import Effect
-from rocroller.passes.aliasing import written_by
+from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.context import Context
 
 
 def simplify(program: Program, context: Context) -> Program:
     """Merge equal values, fold views into their sources, and reuse what was just loaded or stored."""
-    return drop_dead_nodes(_Simplifier().run(program), context)
+    return drop_dead_nodes(_Simplifier(Aliasing(context.facts)).run(program), context)
 
 
 def through(view: Node, x: Index) -> Index:
@@ -67,15 +67,18 @@ def _region_key(region: Region) -> Hashable:
 
 
 class _Simplifier(Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, aliasing: Aliasing) -> None:
         super().__init__()
+        self.aliasing = aliasing
         self.known: dict[Hashable, Node] = {}
-        self.in_memory: dict[Buffer, dict[Hashable, Node]] = {}  # what a load would give now
+        self.written: list[Buffer] = []
+        self.in_memory: dict[Hashable, tuple[Node, int]] = {}  # what a load gave, and after how many writes
 
-    def forget(self, written: Buffer) -> None:
-        for buffer in list(self.in_memory):
-            if buffer is written or buffer.role is written.role is Role.ARGUMENT:
-                del self.in_memory[buffer]
+    def loaded(self, load: Node) -> Node | None:
+        """What it would give now, if that is at hand. Only then is it worth a guard that arguments are apart."""
+        value, count = self.in_memory.get(_key(ops.LOAD, load, load.args, load.dtype), (None, 0))
+        later, buffer = dict.fromkeys(self.written[count:] if value else ()), load.attrs["buffer"]
+        return None if buffer in later or self.aliasing.may_overlap_any(buffer, later) else value
 
     def rewrite_region(self, region: Region) -> Region:
         count, in_memory, self.in_memory = len(self.known), self.in_memory, {}
@@ -83,30 +86,28 @@ class _Simplifier(Rewriter):
         while len(self.known) > count:
             self.known.popitem()
         self.in_memory = in_memory
-        for buffer in written_by(region.body):
-            self.forget(buffer)
         return rewritten
 
     def add(self, node: Node) -> Node:
         if node.op is ops.LOAD:
-            table = self.in_memory.setdefault(node.attrs["buffer"], {})
-        elif node.op.effect is Effect.PURE and node.op is not ops.BIND:
-            table = self.known
-        else:
+            value = self.loaded(node) or super().add(node)
+            self.in_memory[_key(ops.LOAD, node, node.args, node.dtype)] = value, len(self.written)
+            return value
+        if node.op.effect is not Effect.PURE or node.op is ops.BIND:
             return super().add(node)
         key = _key(node.op, node, node.args, node.dtype)
-        if key not in table:
-            table[key] = super().add(node)
-        return table[key]
+        if key not in self.known:
+            self.known[key] = super().add(node)
+        return self.known[key]
 
     def rule(self, node: Node) -> Node:
         if node.op is ops.VIEW:
             return self.fold_view(node)
         if node.op is ops.STORE or node.op is ops.ATOMIC:
             buffer = node.attrs["buffer"]
-            self.forget(buffer)
+            self.written.append(buffer)
             if node.op is ops.STORE and len(node.args) == 1 and node.attrs["when"] == 1:
-                self.in_memory[buffer] = {_key(ops.LOAD, node, (), buffer.dtype): node.args[0]}
+                self.in_memory[_key(ops.LOAD, node, (), buffer.dtype)] = node.args[0], len(self.written)
         return self.keep(node)
 
     def fold_view(self, view: Node) -> Node:
@@ -123,11 +124,11 @@ class _Simplifier(Rewriter):
         load = source.args[0] if source.op is ops.CAST else source
         if load.op is ops.LOAD and not load.args:
             buffer, offset = load.attrs["buffer"], load.attrs["offset"]
-            is_current = self.in_memory.get(buffer, {}).get(_key(ops.LOAD, load, (), load.dtype)) is load
-            if is_current and (same := as_load(view)):
-                tile = self.view(source, view.shape, view.attrs["index"], when)
-                return self.in_memory[buffer].setdefault(_key(ops.LOAD, same, (), load.dtype), tile)
-            if is_current and axis_map(view) is None:  # reading again beats moving data between lanes
+            if (same := as_load(view)) and self.loaded(load) is load:
+                tile = self.loaded(same) or self.view(source, view.shape, view.attrs["index"], when)
+                self.in_memory[_key(ops.LOAD, same, (), load.dtype)] = tile, len(self.written)
+                return tile
+            if axis_map(view) is None and self.loaded(load) is load:  # reading again beats moving data between lanes
                 when = expr.all_of([when, through(view, load.attrs["when"])])
                 return self.cast(self.load(buffer, view.shape, through(view, offset), when), view.dtype)
         return self.view(source, view.shape, view.attrs["index"], when)

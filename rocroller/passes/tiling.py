@@ -19,7 +19,7 @@ from rocroller.passes.simplify import as_load
 
 WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
 LONGEST_RESIDENT_ROW = 16384  # elements in one workgroup; a longer row is read again by each loop over it
-_SHORT_AXES = (4, 8, 16, 24, 32, 64, 256)
+_SHORT_AXES = (4, 8, 16, 24, 32, 64, 128, 256)
 _BYTES_PER_LANE = 32  # in a kernel that streams: enough loads in flight, and little code
 _DEPTH_BYTES = 128  # of a product's operands per trip: a whole cache line of each row
 _SCALAR_DEPTH = 16  # where no matrix instruction fits, and each product is an instruction
@@ -45,7 +45,7 @@ def shrunk(size: int, context: Context, least: int = 1, every: int = 1, phase: i
     return size
 
 
-def _at_most(extent: Index, limit: int, context: Context) -> bool:
+def at_most(extent: Index, limit: int, context: Context) -> bool:
     facts = context.facts
     return facts.is_host(extent) and facts.prefers(expr.at_most(extent, limit), f"{extent} is at most {limit}")
 
@@ -87,9 +87,9 @@ def _lies_across(product: Node) -> bool:
 def _chained_tile(height: Index, batches: Index, products: Sequence[Node], context: Context) -> tuple[int, int, int]:
     """Chained products keep whole rows in each wave. Two workgroups should fit, to fill each other's gaps."""
     target, itemsize = context.target, products[0].args[0].dtype.itemsize
-    rows = next((size for size in (16, 32, 64) if _at_most(height, size, context)), _CHAINED_ROWS)
+    rows = next((size for size in (16, 32, 64) if at_most(height, size, context)), _CHAINED_ROWS)
     count = batches * expr.cdiv(height, _CHAINED_ROWS)
-    if rows == _CHAINED_ROWS and (itemsize > 2 or _at_most(count, target.compute_units // 2, context)):
+    if rows == _CHAINED_ROWS and (itemsize > 2 or at_most(count, target.compute_units // 2, context)):
         rows //= 2
     step = _DEPTH_BYTES // itemsize
     if target.group_instructions and expr.highest(products[0].args[0].shape[-1]) <= step:  # they leave registers free
@@ -118,7 +118,7 @@ def streaming_tile(
         if isinstance(extent, int):
             size = min(size, next_power_of_two(extent))
         elif shares or place < len(extents) - 1:
-            size = next((limit for limit in _SHORT_AXES if limit < size and _at_most(extent, limit, context)), size)
+            size = next((limit for limit in _SHORT_AXES if limit < size and at_most(extent, limit, context)), size)
         sizes.append(size)
         budget = max(budget // next_power_of_two(size), 1)
     if contiguous > 1 and sizes[0] == 64:

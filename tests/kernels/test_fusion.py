@@ -72,3 +72,105 @@ def test_a_large_misaligned_product_copies_its_operands_first(device):
     kernel = rr.kernel(lambda a, b: a @ b)
     assert_matches(kernel(a, b), widened(a) @ widened(b))
     assert len(kernel.compile(a, b, target="gfx942").kernels) == 3
+
+
+each_vendor = pytest.mark.parametrize("device", ["emulator:gfx942", "cuda:0"], indirect=True)
+
+
+def windows(x, size):
+    return np.lib.stride_tricks.sliding_window_view(x, size, axis=-1)
+
+
+def variance_and_sum(x, y):
+    return x.var(1), (y * y).sum(1)
+
+
+LONG = rr.spec((2048, 1 << 19), rr.float32)
+INDICES, PAIRS = rr.spec((4096, 1), rr.int64), rr.spec((4096, 6), rr.int64)
+PASSES = {  # a function, its arguments, and the launches and loads that it takes
+    "check beside its gather": (lambda x, i: x[i].sum(1), [ROWS, rr.spec((4096, 40), rr.int64)], 1, 2),
+    "check beside an unrolled gather": (lambda x, i: x[i].sum(1), [ROWS, PAIRS], 1, 16),
+    "one element of a computed row": (lambda x, i: np.take_along_axis(softmax(x), i, 1), [ROWS, INDICES], 1, 2),
+    "a long row's variance": (variance_and_sum, [LONG, LONG], 2, 2),
+    "nested reductions": (lambda x: (x[:, None] * x).sum(2).max(1), [rr.spec((200, 3), rr.float32)], 1, 6),
+}
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_work_takes_few_launches_and_passes_over_memory(name):
+    function, specs, launches, loads = PASSES[name]
+    text = rr.kernel(function).compile(*specs, target="gfx942").ir(after="fuse")
+    assert (text.count("grid("), len(set(re.findall(r"= load\((.*)\)", text)))) == (launches, loads)
+
+
+@each_vendor
+def test_statements_that_update_several_arrays_are_one_kernel(device):
+    def step(x, velocity, force):
+        velocity += force
+        x += velocity
+
+    ours, theirs = ([sample(900) * n for n in (1, 2, 3)] for _ in range(2))
+    assert len(rr.kernel(step).compile(*ours, target="gfx942").kernels) == 1
+    for first, second, third in ((0, 1, 2), (0, 0, 2), (0, 1, 1), (1, 2, 1)):
+        rr.kernel(step)(ours[first], ours[second], ours[third])
+        step(theirs[first], theirs[second], theirs[third])
+    np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("mean", [0, 1e4])
+@each_vendor
+def test_a_variance_in_one_pass_is_accurate_far_from_zero(mean, device):
+    x = sample((3000, 5)) + np.float32(mean)
+    x[:, 4] = mean
+    np.testing.assert_allclose(rr.kernel(lambda x: x.var(0))(x), widened(x).var(0), rtol=1e-5, atol=1e-7)
+
+
+@each_vendor
+def test_long_rows_are_reduced_before_they_are_overwritten(device):
+    def centre(x):
+        peak, total = x.max(0), x.sum(0)
+        x -= peak
+        return total + peak
+
+    ours, theirs = sample((300, 3)), sample((300, 3))
+    assert_matches(rr.kernel(centre)(ours), centre(theirs))
+    np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("length", [2, 3, 5, 8, 9])
+@each_vendor
+def test_short_reductions_of_any_length(length, device):
+    def spread(x):
+        return np.exp(x[:, None] - x).max(2).argmin(1), x.T.prod(0)
+
+    x = sample((21, length))
+    for ours, theirs in zip(rr.kernel(spread)(x), spread(widened(x)), strict=True):
+        assert_matches(ours, theirs)
+
+
+@each_vendor
+def test_shifted_and_strided_loads_share_aligned_vectors(device):
+    def pool(x):
+        return windows(np.pad(x, ((0, 0), (1, 1)), constant_values=-9), 3)[:, ::2].max(2) + x[:, 1::2]
+
+    x = sample((6, 400))
+    assert "ld.global.b32" not in rr.kernel(pool).compile(x, target="sm_80").assembly
+    np.testing.assert_array_equal(rr.kernel(pool)(x), pool(x))
+
+
+@each_vendor
+def test_a_check_inside_a_gathers_kernel_still_reports(device):
+    bags = np.zeros((9, 6), np.int64)
+    bags[8, 5] = 7
+    with pytest.raises(IndexError, match="out of range"):
+        rr.kernel(lambda x, i: x[i].sum(1))(sample((7, 8)), bags)
+    with pytest.raises(IndexError, match="out of range"):
+        rr.kernel(lambda x, i: np.take_along_axis(x + 1, i, 1))(sample((9, 7)), bags[:, 5:])
+
+
+@each_vendor
+def test_many_values_are_counted_in_copies_of_their_bins(device):
+    values = np.arange(140_000) ** 2 % 11
+    np.testing.assert_array_equal(
+        rr.kernel(lambda x: np.bincount(x, minlength=11))(values), np.bincount(values, None, 11)
+    )

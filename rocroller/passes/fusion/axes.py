@@ -10,16 +10,20 @@ from math import prod
 from rocroller.ir import expr, ops
 from rocroller.ir.errors import describe
 from rocroller.ir.expr import Expr, Index
+from rocroller.ir.nodes import Role
 from rocroller.passes import tiling
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.context import Context
-from rocroller.passes.fusion.partition import Fused
+from rocroller.passes.fusion.terms import Fused
 
 _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
+_ACCUMULATORS = 2  # words for each element of that tile; with more, the tile is smaller
+_SMALL_PER_UNIT, _SMALL_PER_LANE = 2048, 4  # with so few elements, a launch lasts as long as one lane's work
 _COLUMNS = 128  # side by side, where a reduction runs across rows
 _SHORT_ROW = 64
 _COMBINED_COLUMNS = 16
+_PARTS = (8, 128, 2048)  # of a split row, that are combined at a time
 _WORKGROUPS_PER_UNIT = 8  # that a split reduction aims for
 
 
@@ -78,7 +82,16 @@ class Tiling:
     whole: list[int] = field(default_factory=list)  # parallel axes that fit one tile
     split: tuple[int, Index] | None = None  # a looped axis that workgroups share, and the length of each one's part
     may_cluster: bool = False  # several workgroups may hold a tile between them
+    parts_at_once: int = 1
     combining: Tiling | None = None  # of the kernel that combines the parts, if it differs
+
+
+def longest_resident(across: bool, is_read_twice: bool, context: Context) -> int:
+    """The most elements of a row that are held in registers, rather than looped over."""
+    limit = tiling.shrunk(_LONGEST_RESIDENT_COLUMN if across else tiling.LONGEST_RESIDENT_ROW, context)
+    if not across and is_read_twice and not context.shrink and not context.config.workgroup:
+        return limit * 2 * context.target.largest_cluster  # at twice the usual registers
+    return limit
 
 
 def choose_tiling(kernel: Fused, context: Context) -> Tiling:
@@ -97,15 +110,17 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
     rows = fastest_first(kernel.stored if kernel.rows is None else kernel.rows)
     widest = max(term.attrs["buffer"].dtype.itemsize for term in kernel.terms if "buffer" in term.attrs)
     budget, result = tiling.streaming_budget(4 if kernel.inner else widest, context), Tiling({}, rows[::-1])
+    loop_tile = tiling.shrunk(_LOOP_TILE, context)
+    elements = expr.product(kernel.extents[axis] for axis in (*rows, *kernel.inner))
+    if is_small := tiling.at_most(elements, _SMALL_PER_UNIT * context.target.compute_units, context):
+        budget = loop_tile = min(budget, _SMALL_PER_LANE * tiling.WAVES * context.target.wave)
     across = bool(kernel.inner and fastest) and fastest[0] in rows  # each row's elements are far apart
     if kernel.inner:
-        limit = tiling.shrunk(_LONGEST_RESIDENT_COLUMN if across else tiling.LONGEST_RESIDENT_ROW, context)
-        if not across and _would_read_twice(kernel) and not context.shrink and not context.config.workgroup:
-            limit *= 2 * context.target.largest_cluster  # at twice the usual registers
-            result.may_cluster = True
+        limit = longest_resident(across, _would_read_twice(kernel), context)
+        result.may_cluster = limit > tiling.LONGEST_RESIDENT_ROW
         if (resident := _whole_axes(kernel, limit, context)) is not None:
             result.sizes = resident
-            rows_in_budget = tiling.next_power_of_two(2 * budget // prod(resident.values()))
+            rows_in_budget = tiling.next_power_of_two((budget if is_small else 2 * budget) // prod(resident.values()))
             budget = max(rows_in_budget, tiling.shrunk(32, context) if across else 1)
         else:
             budget = tiling.shrunk(_COLUMNS, context) if across else 1
@@ -124,7 +139,11 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
         ):
             result.whole.append(axis)
     if result.looped:
-        budget = max(tiling.shrunk(_LOOP_TILE, context) // tiling.next_power_of_two(prod(result.sizes.values())), 1)
+        words = max(
+            (sum(x.dtype.itemsize for t in wave for x in t.node.args) // 4 for wave in kernel.waves()), default=1
+        )
+        shares = tiling.next_power_of_two(prod(result.sizes.values()) * -(-words // _ACCUMULATORS))
+        budget = max(loop_tile // shares, 1)
         in_order = any(term.op is ops.REDUCE and term.node.attrs["identity"] is None for term in kernel.terms)
         result.sizes |= dict.fromkeys(kernel.inner, 1)
         result.sizes |= streaming(kernel.inner[-1:] if in_order else fastest_first(kernel.inner), budget)
@@ -132,16 +151,22 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
         if result.split and not _writes_rows(kernel):  # narrow tiles, so that many workgroups combine the parts
             narrow = {axis: min(result.sizes[axis], _COMBINED_COLUMNS) for axis in rows}
             result.combining = replace(result, sizes=result.sizes | narrow, whole=[])
+    if result.split:
+        parts = expr.cdiv(kernel.extents[result.split[0]], result.split[1])
+        last = result.combining or result
+        last.parts_at_once = next(n for n in _PARTS if n == _PARTS[-1] or tiling.at_most(parts, n, context))
     return result
 
 
-def _writes_rows(kernel: Fused) -> bool:
-    return any(set(kernel.axes_in(term.index)) & set(kernel.inner) for term in kernel.statements)
+def _writes_rows(kernel: Fused, checks: bool = True) -> bool:
+    statements = [term for term in kernel.statements if checks or term.attrs["buffer"].role is not Role.STATUS]
+    return any(set(kernel.axes_in(term.index)) & set(kernel.inner) for term in statements)
 
 
 def _would_read_twice(kernel: Fused) -> bool:
     """Whether loops over long rows would have to load them more than once."""
-    return _writes_rows(kernel) and any(term.op is ops.REDUCE for term in kernel.terms)
+    waves = sum(wave[0].op is ops.REDUCE for wave in kernel.waves())
+    return waves + _writes_rows(kernel, checks=False) > 1
 
 
 def _contiguous_axes(kernel: Fused) -> list[int]:

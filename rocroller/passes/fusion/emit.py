@@ -14,11 +14,10 @@ from rocroller.ir.dtypes import DType, bool_
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Buffer, Node, Region, Shape, parameters_like
 from rocroller.passes.fusion.axes import Tiling
-from rocroller.passes.fusion.partition import Fused, Term
+from rocroller.passes.fusion.terms import Fused, Term
 from rocroller.passes.tiling import next_power_of_two
 
 Values = Sequence[Node]
-_MOST_PARTS = 2048
 _PARTS_TILE = 8192  # elements of partial results that are combined at a time
 
 
@@ -31,7 +30,7 @@ class Surroundings(Protocol):
 class Emitter:
     def __init__(self, builder: Builder, surroundings: Surroundings, kernel: Fused, tiling: Tiling) -> None:
         self.b, self.surroundings, self.kernel, self.tiling = builder, surroundings, kernel, tiling
-        self.axes = sorted(tiling.sizes)
+        self.axes, self.parts_at_once = sorted(tiling.sizes), (tiling.combining or tiling).parts_at_once
         self.spans: dict[int, tuple[Index, Index]] = {}  # of the axes in scope: where the tile starts, and its size
         self.values: ChainMap[Term, Any] = ChainMap()
         self.part: Var | None = None  # which part of a split axis this workgroup has
@@ -54,9 +53,9 @@ class Emitter:
         statements = self.kernel.statements[::-1]
         along_rows = [term for term in statements if not self.varies[term].isdisjoint(self.tiling.looped)]
         self.b.line = statements[-1].node.line
-        for shared in reversed(self.kernel.terms if self.tiling.split else ()):
-            if shared.op in _BUILDERS:
-                self.grid(partial(self.store_partials, shared), split=True)
+        waves = self.kernel.waves() if self.tiling.looped else []
+        for wave in waves if self.tiling.split else ():
+            self.grid(partial(self.store_partials, wave), split=True)
         self.tiling = self.tiling.combining or self.tiling
 
         def write(terms: list[Term]) -> Values:
@@ -65,6 +64,9 @@ class Emitter:
             return ()
 
         def body() -> None:
+            if not self.tiling.split:  # every pass that reads the rows comes before the one that writes them
+                for wave in waves:
+                    self.values.update(self.fold_rows(wave) if wave[0].op is ops.REDUCE else {})
             if along_rows:
                 self.loop(self.tiling.looped, along_rows, (), lambda: write(along_rows))
             write([term for term in statements if term not in along_rows])
@@ -203,44 +205,46 @@ class Emitter:
     # Reductions and scans
 
     def reduction(self, term: Term) -> Values:
-        return self.combine_parts(term, self.part_count) if term in self.partials else self.fold_rows(term)
+        if term in self.partials:
+            return self.combine_parts(term, self.part_count)
+        return self.reduce_inner(term, self.operands(term))
 
-    def fold_rows(self, term: Term) -> Values:
-        inner, looped = self.kernel.inner, self.tiling.looped
+    def operands(self, term: Term) -> Values:
+        return [self.spread(operand, self.axes) for operand in term.operands]
 
-        def operands() -> Values:
-            return [self.spread(operand, self.axes) for operand in term.operands]
-
-        def trip(*so_far: Node) -> Values:
-            earlier = expr.total(self.spans[axis][0] for axis in inner)
-            if self.part is not None and self.tiling.split:
-                earlier -= self.part * self.tiling.split[1]
-            return self.combine(term, so_far, self.reduce_inner(term, operands()), expr.less(0, earlier))
-
-        if not looped:
-            return self.reduce_inner(term, operands())
-        if term.node.attrs["identity"] is None:
-            return self.loop(looped, term.operands, self.identity(term), trip)
-
-        # Where the order is free, trips combine element by element, and threads meet only once.
-        rows = self.shape(self.tiling.parallel)
-        whole = tuple(
-            self.tiling.sizes[axis] if axis in inner else size for axis, size in zip(self.axes, rows, strict=True)
-        )
+    def fold_rows(self, wave: Sequence[Term]) -> dict[Term, Values]:
+        """One loop for all. Where the order is free, trips combine element by element, and threads meet only once."""
+        if wave[0].node.attrs["identity"] is None:
+            return {term: self.fold_in_order(term) for term in wave}
+        rows, sizes = self.shape(self.tiling.parallel), self.tiling.sizes
+        whole = tuple(sizes[axis] if axis in self.kernel.inner else n for axis, n in zip(self.axes, rows, strict=True))
 
         def padded(x: Node, neutral: Node) -> Node:
             at = expr.positions(len(whole))
-            is_real = expr.all_of(
-                expr.less(p, size) for p, size, own in zip(at, x.shape, whole, strict=True) if size != own
-            )
-            return self.b.apply(
-                ops.WHERE, self.b.number(is_real, bool_, whole), self.b.view(x, whole, at, is_real), neutral
-            )
+            is_real = expr.all_of(expr.less(p, n) for p, n, own in zip(at, x.shape, whole, strict=True) if n != own)
+            wide = self.b.view(x, whole, at, is_real)
+            return self.b.apply(ops.WHERE, self.b.number(is_real, bool_, whole), wide, neutral)
+
+        def by_term(values: Values) -> list[tuple[Term, Values]]:
+            rest = iter(values)
+            return [(term, [next(rest) for _ in term.operands]) for term in wave]
 
         def accumulate(*so_far: Node) -> Values:
-            return self.combine(term, so_far, list(map(padded, operands(), self.identity(term, whole))), 1)
+            latest = {term: list(map(padded, self.operands(term), self.identity(term, whole))) for term in wave}
+            return [x for term, earlier in by_term(so_far) for x in self.combine(term, earlier, latest[term], 1)]
 
-        return self.reduce_inner(term, self.loop(looped, term.operands, self.identity(term, whole), accumulate))
+        initial = [x for term in wave for x in self.identity(term, whole)]
+        totals = self.loop(self.tiling.looped, [x for term in wave for x in term.operands], initial, accumulate)
+        return {term: self.reduce_inner(term, values) for term, values in by_term(totals)}
+
+    def fold_in_order(self, term: Term) -> Values:
+        def trip(*so_far: Node) -> Values:
+            earlier = expr.total(self.spans[axis][0] for axis in self.kernel.inner)
+            if self.part is not None and self.tiling.split:
+                earlier -= self.part * self.tiling.split[1]
+            return self.combine(term, so_far, self.reduce_inner(term, self.operands(term)), expr.less(0, earlier))
+
+        return self.loop(self.tiling.looped, term.operands, self.identity(term), trip)
 
     def reduce_inner(self, term: Term, values: Values) -> Values:
         if not self.kernel.inner:
@@ -260,15 +264,13 @@ class Emitter:
         """Apply the term's function to tiles. Without an identity, `earlier` means nothing unless `any_earlier`."""
         b, shape = self.b, later[0].shape
         region = self.surroundings.localised(b, term.node.regions[0])
-        spreader = _Spreader(b, shape)
-        spreader.new |= {value: b.broadcast(value, shape) for value in region.outer_values()}
-        combined = spreader.inline(region, [b.broadcast(x, shape) for x in (*earlier, *later)])
+        combined = Spreader(b, shape).spread(region, [*earlier, *later])
         if term.node.attrs["identity"] is not None:
             return combined
         return [b.apply(ops.WHERE, b.number(any_earlier, bool_, shape), *x) for x in zip(combined, later, strict=True)]
 
     def scan(self, term: Term) -> Values:
-        values: Values = [self.spread(operand, self.axes) for operand in term.operands]
+        values = self.operands(term)
         if not self.kernel.inner:
             return values
         (axis,) = self.kernel.inner
@@ -293,20 +295,17 @@ class Emitter:
         index = [part, *(self.local(expr.position(axis)) for axis in self.tiling.parallel)]
         return expr.total(at * stride for at, stride in zip(index, buffer.strides, strict=True))
 
-    def store_partials(self, term: Term) -> None:
+    def store_partials(self, wave: Sequence[Term]) -> None:
         assert self.part is not None
-        values = self.fold_rows(term)
         shape = self.part_count, *(self.kernel.extents[axis] for axis in self.tiling.parallel)
-        self.partials[term] = [self.surroundings.temporary(value.dtype, shape) for value in values]
-        for buffer, value in zip(self.partials[term], values, strict=True):
-            self.b.store(buffer, value, self.partial_offset(buffer, self.part))
+        for term, values in self.fold_rows(wave).items():
+            self.partials[term] = [self.surroundings.temporary(value.dtype, shape) for value in values]
+            for buffer, value in zip(self.partials[term], values, strict=True):
+                self.b.store(buffer, value, self.partial_offset(buffer, self.part))
 
     def combine_parts(self, term: Term, count: Index) -> Values:
-        rows = self.shape(self.tiling.parallel)
-        step = min(
-            max(_PARTS_TILE // next_power_of_two(prod(map(self.tiling.sizes.__getitem__, self.tiling.parallel))), 1),
-            _MOST_PARTS,
-        )
+        rows, row_count = self.shape(self.tiling.parallel), prod(self.tiling.sizes[x] for x in self.tiling.parallel)
+        step = min(max(_PARTS_TILE // next_power_of_two(row_count), 1), self.parts_at_once)
         variable, place = self.surroundings.variable(), self.axes.index(self.kernel.inner[0])
         shape = (*rows[:place], tile_size(variable, count, step), *rows[place + 1 :])
 
@@ -323,12 +322,16 @@ def tile_size(start: Index, stop: Index, size: int) -> Index:
     return size if size == 1 or (isinstance(stop, int) and stop % size == 0) else expr.minimum(size, stop - start)
 
 
-class _Spreader(Rewriter):
+class Spreader(Rewriter):
     """Inlines a function of scalars as one of tiles."""
 
     def __init__(self, into: Builder, shape: Shape) -> None:
         super().__init__()
-        self.region, self.shape = into.region, shape
+        self.region, self.line, self.shape = into.region, into.line, shape
+
+    def spread(self, region: Region, arguments: Values) -> Values:
+        self.new |= {value: self.broadcast(value, self.shape) for value in region.outer_values()}
+        return self.inline(region, [self.broadcast(x, self.shape) for x in arguments])
 
     def rule(self, node: Node) -> Node:
         return self.add(node.copy(shape=self.shape))

@@ -14,7 +14,8 @@ from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.axes import choose_tiling, merge_axes
 from rocroller.passes.fusion.emit import Emitter
-from rocroller.passes.fusion.partition import Fused, Partition
+from rocroller.passes.fusion.partition import Partition
+from rocroller.passes.fusion.terms import Fused
 
 
 def fuse(program: Program, context: Context) -> Program:

@@ -5,9 +5,9 @@ computes the node at those indices, inside those kernels, or cuts: a kernel of i
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from rocroller.ir import expr, ops
@@ -17,56 +17,24 @@ from rocroller.ir.limits import is_deep
 from rocroller.ir.nodes import Buffer, Node, Region, Role, Shape
 from rocroller.passes.aliasing import Aliasing, written_by
 from rocroller.passes.fusion.cuts import cuts_around_products, is_inline
+from rocroller.passes.fusion.terms import Fused, Rows, Term
 
 _MOST_REPEATS = 4  # of one elementwise value, at different indices or in different kernels
+_MOST_COPIES = 32  # of its code, where each is for different elements
+_MOST_TESTED = 8  # values behind a check, among which to look for one that a kernel computes
 _AXES = frozenset(expr.positions(64))
 _LEAVES = (ops.CONSTANT, ops.NUMBER)
-Rows = tuple[Shape, tuple[int, ...]]  # what a reduction or a scan takes, and along which axes
-
-
-@dataclass(eq=False, slots=True)
-class Term:
-    """A node's value at an index, which is in terms of a kernel's axes: `position(i)` runs along axis i.
-
-    `attrs` are the node's in those terms. A cut node's term is a LOAD."""
-
-    node: Node
-    index: tuple[Index, ...]
-    when: Index = 1
-    op: ops.Op = ops.PARAMETER
-    attrs: dict[str, Any] = field(default_factory=dict)
-    operands: list[Term] = field(default_factory=list)
-
-    def locate(self, x: Any) -> Any:
-        return expr.substitute(x, dict(zip(expr.positions(len(self.index)), self.index, strict=True)))
-
-
-@dataclass(eq=False)
-class Fused:
-    """A kernel in the making. Lists of terms are in reverse program order."""
-
-    extents: list[Index] = field(default_factory=list)  # of its axes
-    stored: list[int] = field(default_factory=list)  # the axes of its largest statement
-    rows: list[int] | None = None  # where it reduces: the axes that remain
-    inner: list[int] = field(default_factory=list)  # and those that are reduced
-    product: tuple[int | None, int | None] | None = None  # where it multiplies: the axes of m and n
-    statements: list[Term] = field(default_factory=list)
-    terms: list[Term] = field(default_factory=list)
-    reads: set[Buffer] = field(default_factory=set)
-    reductions: frozenset[Rows] = frozenset()  # those that its statements depend on
-
-    def new_axis(self, extent: Index) -> int:
-        self.extents.append(extent)
-        return len(self.extents) - 1
-
-    def axes_in(self, index: Sequence[Any]) -> list[int]:
-        free = expr.free_variables(index)
-        return [axis for axis in range(len(self.extents)) if expr.position(axis) in free]
+Place = tuple[Fused, tuple[Index, ...], Index]  # a kernel, an index and a mask
+Demands = dict[Place, Term]
 
 
 def _index_over(shape: Shape, axes: Sequence[int]) -> tuple[Index, ...]:
     remaining = iter(axes)
     return tuple(0 if size == 1 else expr.position(next(remaining)) for size in shape)
+
+
+def _without(items: tuple[Index, ...], axis: int, instead: int) -> tuple[Index, ...]:
+    return *items[:axis], instead, *items[axis + 1 :]
 
 
 def _long(shape: Shape) -> list[Index]:
@@ -93,7 +61,7 @@ class Partition:
         self.aliasing, self.new_temporary = aliasing, temporary
         self.steps: list[Fused | Node] = []  # latest first, until the walk ends
         self.temporaries: dict[Node, Buffer] = {}
-        self.wanted: defaultdict[Node, dict[tuple[Fused, tuple[Index, ...], Index], Term]] = defaultdict(dict)
+        self.wanted: defaultdict[Node, Demands] = defaultdict(dict)
         self.cuts = cuts_around_products(region)
         self.last_write: dict[Buffer, int] = {}  # the earliest step, among those so far, that writes each buffer
         self.places: dict[Fused, int] = {}
@@ -130,13 +98,49 @@ class Partition:
 
     def write(self, node: Node) -> None:
         is_wanted = bool(self.wanted.get(node)) or node in self.exported  # by later kernels, so it cannot join them
-        kernel, index = self.kernel_for(node, node.args, None if is_wanted else node.attrs["buffer"])
-        if is_wanted:
-            self.store_in_temporary(kernel, node, index)
-        term = self.want(kernel, node, index)
-        self.expand(kernel, term)
-        self.add_statement(kernel, term)
+        buffer = None if is_wanted else node.attrs["buffer"]
+        for kernel, index, when in self.hosts_of(node) or [(*self.kernel_for(node, node.args, buffer), 1)]:
+            if is_wanted:
+                self.store_in_temporary(kernel, node, index)
+            term = self.want(kernel, node, index, when)
+            self.expand(kernel, term)
+            self.add_statement(kernel, term)
         del self.wanted[node]
+
+    def hosts_of(self, check: Node) -> list[Place]:
+        """Places in a kernel that computes what a check tests, at every element, and so can report for it."""
+        tested = list(check.args[-1:]) if check.attrs["buffer"].role is Role.STATUS else []
+        for value in tested:
+            for kernel, index, when in self.wanted.get(value, ()):
+                shape, places = value.shape, [(kernel, index, when)]
+                unrolled = [axis for axis, size in enumerate(shape) if size != 1 and not isinstance(index[axis], Expr)]
+                if len(unrolled) == 1:
+                    places, shape = self.along(value, kernel, index, unrolled[0]), _without(shape, unrolled[0], 1)
+                    index, when = _without(index, unrolled[0], 0), 1
+                if places and self.covers(kernel, shape, index, when) and self.has_elements(kernel.extents):
+                    return places
+            tested += value.args if value.op.arity and len(tested) < _MOST_TESTED else ()
+        return []
+
+    def along(self, value: Node, kernel: Fused, index: tuple[Index, ...], axis: int) -> list[Place]:
+        """The places that differ from an index in a constant along an axis, if they are wanted up to its end."""
+        places, size = [], value.shape[axis]
+        for n in itertools.count():
+            keys = ((kernel, _without(index, axis, n), when) for when in (1, expr.less(n, size)))
+            if (place := next((key for key in keys if key in self.wanted[value]), None)) is None:
+                break
+            places.append(place)
+        is_all = self.aliasing.facts.holds(expr.at_most(size, len(places)), f"{size} is at most {len(places)}")
+        return places if is_all else []
+
+    def covers(self, kernel: Fused, shape: Shape, index: Sequence[Index], when: Index) -> bool:
+        """Whether an index runs over each element of a shape once."""
+        axes = [axis for at in index for axis in kernel.axes_in([at])]
+        if kernel.product or when != 1 or not len(axes) == len(set(axes)) == len(_long(shape)):
+            return False
+        same = (expr.equal(kernel.extents[axis], size) for axis, size in zip(axes, _long(shape), strict=True))
+        reason = "two sizes are equal"
+        return index == _index_over(shape, axes) and self.aliasing.facts.holds(expr.all_of(same), reason)
 
     def add_statement(self, kernel: Fused, term: Term) -> None:
         kernel.statements.append(term)
@@ -195,13 +199,16 @@ class Partition:
     def store_in_temporary(self, kernel: Fused, value: Node, index: tuple[Index, ...]) -> None:
         """Have one kernel store the value, and those that wanted it load it."""
         buffer = self.temporaries[value] = self.new_temporary(value.dtype, value.shape)
-        for (reader, _, _), term in self.wanted.pop(value, {}).items():
+        for (reader, _, _), term in list(self.wanted[value].items()):
+            if reader is kernel:
+                continue
+            del self.wanted[value][reader, term.index, term.when]
             term.op, term.attrs = ops.LOAD, {"buffer": buffer, "offset": term.locate(buffer.whole), "when": term.when}
             reader.terms.append(term)
             reader.reads.add(buffer)
         store = Term(value, index, op=ops.STORE, operands=[self.want(kernel, value, index)])
         store.attrs = {"buffer": buffer, "offset": store.locate(buffer.whole), "when": 1}
-        kernel.terms.append(store)
+        kernel.terms.insert(0, store)
         self.add_statement(kernel, store)
 
     # Values
@@ -211,7 +218,7 @@ class Partition:
         demands = {key: term for value in values for key, term in self.wanted[value].items()}
         forced = any(value in self.cuts or value in self.exported for value in values)
         if values and (forced or not self.can_inline(node, demands)):
-            kernel, index = self.kernel_for(node, values, None)
+            kernel, index = self.first_user(node, demands) or self.kernel_for(node, values, None)
             for value in values:
                 self.store_in_temporary(kernel, value, index)
             demands = self.wanted[values[0]]
@@ -222,13 +229,35 @@ class Partition:
             for (kernel, _, _), term in self.wanted.pop(node).items():
                 self.expand(kernel, term)
 
-    def can_inline(self, node: Node, demands: dict[tuple[Fused, tuple[Index, ...], Index], Term]) -> bool:
+    def first_user(self, node: Node, demands: Demands) -> tuple[Fused, tuple[Index, ...]] | None:
+        """The earliest kernel that wants a reduction, if it can compute that for the later ones too."""
+        if node.op is not ops.REDUCE or not demands or not self.exported.isdisjoint(node.results):
+            return None
+        first = max((kernel for kernel, _, _ in demands), key=self.places.__getitem__)
+        (_, index, when), *others = (key for key in demands if key[0] is first)
+        if (
+            others
+            or not self.cuts.isdisjoint(node.results)
+            or not self.covers(first, node.results[0].shape, index, when)
+        ):
+            return None
+        return (first, index) if self.has_elements(first.extents) and self.claim_rows(first, node, index) else None
+
+    def is_worth_repeating(self, node: Node, demands: Demands) -> bool:
+        """Whether to compute an elementwise value wherever it is wanted, rather than once, into memory."""
+        if len(demands) <= _MOST_REPEATS or _is_only_a_load(node):
+            return True
+        counts = (expr.product(k.extents[axis] for axis in k.axes_in(index)) for k, index, _ in demands)
+        is_little = expr.at_most(expr.total(counts), _MOST_REPEATS * expr.product(node.shape))
+        return len(demands) <= _MOST_COPIES and self.aliasing.facts.prefers(is_little, "a value is seldom repeated")
+
+    def can_inline(self, node: Node, demands: Demands) -> bool:
         if node.op is ops.LOAD:
             return all(self.can_load_late(kernel, term) for (kernel, _, _), term in demands.items())
         if node.op is ops.VIEW:
             return not any(is_deep(x) for _, index, when in demands for x in (*index, when))
         if is_inline(node) or node.op in _LEAVES:
-            return not node.op.arity or len(demands) <= _MOST_REPEATS
+            return not node.op.arity or self.is_worth_repeating(node, demands)
         (kernel, index, when), *others = demands
         if others or when != 1:
             return False
@@ -316,6 +345,16 @@ class Partition:
         for term in results:
             term.attrs, term.operands = {"place": node.results.index(term.node)}, [whole]
         kernel.terms += [*results, whole]
+
+
+def _is_only_a_load(node: Node) -> bool:
+    """Whether a value costs no more than loading it would, as when an array is only padded or converted."""
+    while node.op in (ops.VIEW, ops.CAST, ops.WHERE):
+        sources = [arg for arg in node.args if arg.op not in _LEAVES]
+        if len(sources) != 1:
+            return not sources
+        (node,) = sources
+    return node.op is ops.LOAD and not node.args
 
 
 def _reductions_behind(region: Region) -> dict[Node, frozenset[Rows]]:

@@ -12,7 +12,7 @@ from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.dtypes import DType, bool_, int32, int64
 from rocroller.ir.expr import Call, Expr, Index, Monomial, Var
 from rocroller.ir.layouts import Layout
-from rocroller.ir.nodes import Node
+from rocroller.ir.nodes import Buffer, Node
 from rocroller.passes.accesses import Indices
 from rocroller.passes.expansions import lower_index_quotient
 from rocroller.passes.lanes.graph import LaneBuilder, forget_after
@@ -61,6 +61,7 @@ class IndexLowering:
         self.loop_variable: Var | None = None
         self._coordinates: dict[Expr, Var] = {}
         self._memo: dict[tuple[Index, DType], Node] = {}
+        self.vectors: dict[tuple[Buffer, Index, Node], list[Node]] = {}  # already loaded, by offset and mask
         workgroup, workitem = Var("workgroup", 0, 2**31 - 2), Var("workitem", 0, team.workgroup - 1)
         self.variables[workgroup] = builder.emit(ops.WORKGROUP_ID, (), int32)
         self.variables[workitem] = builder.emit(ops.WORKITEM_ID, (), int32)
@@ -69,11 +70,12 @@ class IndexLowering:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        counts, variable = (len(self._memo), len(self._coordinates)), self.loop_variable
+        tables: list[dict[Any, Any]] = [self._memo, self._coordinates, self.vectors]
+        counts, variable = [len(table) for table in tables], self.loop_variable
         yield
         self.loop_variable = variable
-        forget_after(self._memo, counts[0])
-        forget_after(self._coordinates, counts[1])
+        for table, count in zip(tables, counts, strict=True):
+            forget_after(table, count)
 
     def frame(self, layout: Layout) -> Frame:
         return Frame(tuple(map(self.coordinate, layout.element(self.thread, 0))), layout.offsets)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 from rocroller.ir import dtypes, expr, ops
@@ -13,6 +14,7 @@ from rocroller.ir.nodes import Node
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.lanes.folding import constant_of
 from rocroller.passes.lanes.indices import Frame, IndexLowering
+from rocroller.passes.lanes.windows import from_aligned_vectors, repeated_run
 from rocroller.passes.lanes.words import from_words, join, joined_type, split, to_words, zero_bits
 from rocroller.passes.layouts.moves import View, offset_of, plan_access
 
@@ -60,7 +62,11 @@ class MemoryLowering:
         values, dynamic = operands[: node.value_count], operands[node.value_count :]
         axis = contiguous_axis(node.attrs["offset"], node.shape)
         width = 1 if axis is None else self.index.indices.widest(node, axis, layout.run(axis))
-        groups = layout.runs(axis or 0, width)
+        is_scalar_load = width == 1 and node.op is ops.LOAD and not dynamic
+        if is_scalar_load and (picked := from_aligned_vectors(node, layout, self)):
+            return picked
+        repeated = repeated_run(node, layout, self.index.indices) if is_scalar_load else None
+        groups = layout.runs(*repeated or (axis or 0, width))
         frame = self.index.frame(layout)._replace(offsets=[layout.offsets[group[0]] for group in groups])
         is_owner = 1 if node.op is ops.LOAD else expr.zero(copy_number(layout, self.index.thread))
         masks = self.masks(expr.all_of([node.attrs["when"], within(node.shape), is_owner]), frame)
@@ -71,7 +77,7 @@ class MemoryLowering:
             if constant_of(mask) is not False:
                 *address, immediate = self.address(node, offset, dynamic[0][group[0]] if dynamic else None)
                 items = [[value[slot] for slot in group] for value in values]
-                for slot, item in zip(group, self.move(node, (*address, mask), immediate, items, width), strict=False):
+                for slot, item in zip(group, cycle(self.move(node, (*address, mask), immediate, items, width))):
                     result[slot] = item
         return self.from_owner(node, layout, result) if "address" in node.attrs else result
 

@@ -10,7 +10,7 @@ from rocroller.ir.builder import Rewriter
 from rocroller.ir.errors import ResourceError
 from rocroller.ir.expr import Index
 from rocroller.ir.layouts import Layout
-from rocroller.ir.nodes import Node, Program, Shape, parameter
+from rocroller.ir.nodes import Node, Program, Role, Shape, parameter
 from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import VECTOR_BYTES, Indices
 from rocroller.passes.context import Context
@@ -172,7 +172,8 @@ class _Assigner(Rewriter):
 
     def access(self, node: Node, layout: Layout | None) -> Node:
         itemsize = node.attrs["buffer"].dtype.itemsize
-        if node.op is ops.ATOMIC and (layout is None or any(digit.axis is None for digit in layout.threads)):
+        is_replicated = layout is None or any(digit.axis is None for digit in layout.threads)
+        if node.op is ops.ATOMIC and is_replicated and node.attrs["buffer"].role is not Role.STATUS:
             slots = layout.slot_count if layout else 1
             node = node.with_attrs(shared_bytes=8 * slots * self.choice.threads)  # for its owners to share the result
         elif layout and self.choice.is_staged(node, layout.shape):

@@ -72,7 +72,8 @@ class LayoutChoice:
         for group in sorted(dict.fromkeys(self.groups.values()), key=_precedence, reverse=True):
             if group.layout is None:
                 accesses = [node for node in group.members if node.op in ACCESSES]
-                self.spread(group, self.streaming(group.sizes, accesses, group.summed, self.dense_accesses(group)))
+                dense, reduced = self.dense_accesses(group), _reduced_axes(group)
+                self.spread(group, self.streaming(group.sizes, accesses, group.summed, dense, reduced=reduced))
 
     def __getitem__(self, node: Node) -> Layout | None:
         group = self.groups.get(node)
@@ -197,14 +198,17 @@ class LayoutChoice:
         summed: tuple[int, int] | None = None,
         dense: Sequence[tuple[Node, Rate]] = (),
         longest: int = VECTOR_BYTES,
+        reduced: Sequence[int] = (),
     ) -> Layout:
-        """Lanes side by side in memory, each with the widest vector that the accesses allow."""
+        """Lanes side by side in memory, each with the widest vector that the accesses allow.
+
+        Where it can, a row stays within a wave, and an axis that is reduced within a lane."""
         votes: Counter[int | None] = Counter()
         direct = [access for access in accesses if not self.is_staged(access, sizes)]
         for access in (*(direct or accesses), *(access for access, _ in dense)):
             votes[fastest_axis(access)] += 2 + (access.op is ops.STORE)
         del votes[None]
-        order = sorted(range(len(sizes)), key=lambda axis: (sizes[axis] > 1, votes[axis], axis), reverse=True)
+        order = sorted(range(len(sizes)), key=lambda n: (sizes[n] > 1, votes[n], n not in reduced, n), reverse=True)
         fastest, share = order[0], 1 << max(prod(sizes) // self.threads, 1).bit_length() - 1
         share = max(share, _LEAST_OPERAND_RUN * bool(self.schemes and _are_byte_loads(accesses)))
         widths = [self.indices.widest(x, fastest, min(share, longest)) for x in accesses if fastest_axis(x) == fastest]
@@ -214,17 +218,25 @@ class LayoutChoice:
                 # Packed bytes move as words at least; and as vectors, if nothing wider wants lanes side by side.
                 groups = min(VECTOR_BYTES if not widths else 4, max(share // down, 1))
                 run = max(run, down * (groups if self.indices.widest(access, fastest, groups * up) > 1 else 1))
-        runs = {fastest: run}
+        is_atomic = any(x.op is ops.ATOMIC and fastest_axis(x) == fastest for x in accesses)  # they have no vectors
+        runs = {fastest: 1 if is_atomic else run}
         if len(order) > 1 and sizes[order[1]] > 1 and accesses and not direct and not dense:
             return by_rows(sizes, self.threads, fastest, order[1])
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
             runs[summed[0]] = min(summed[1], next_power_of_two(prod(sizes) // self.threads) // run) or 1
             return in_pairs(blocked(sizes, self.threads, order, runs))
-        return blocked(sizes, self.threads, order, runs)
+        rows_fill_waves = not self.schemes and prod(sizes) // sizes[fastest] * self.target.wave >= self.threads
+        return blocked(sizes, self.threads, order, runs, self.target.wave if rows_fill_waves else None)
 
 
 def kept_axes(reduction: Node) -> list[int]:
     return [axis for axis in range(len(reduction.args[0].shape)) if axis not in reduction.attrs["axes"]]
+
+
+def _reduced_axes(group: _Group) -> list[int]:
+    """Reducing what a loop has accumulated happens too seldom to matter."""
+    reductions = [x for x in group.members if x.op is ops.REDUCE and x.args[0].op is not ops.PARAMETER]
+    return [axis for node in reductions for axis in node.attrs["axes"]]
 
 
 def _operand(node: Node) -> Node:

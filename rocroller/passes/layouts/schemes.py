@@ -33,8 +33,12 @@ def replicated(rank: int, threads: int) -> Layout:
     return Layout.of(rank, (), [Digit(None, threads)])
 
 
-def blocked(sizes: Sequence[int], threads: int, order: Sequence[int], runs: Mapping[int, int]) -> Layout:
-    """Each thread holds `runs` adjacent elements, threads go along the axes in `order`, and the block repeats."""
+def blocked(
+    sizes: Sequence[int], threads: int, order: Sequence[int], runs: Mapping[int, int], wave: int | None = None
+) -> Layout:
+    """Each thread holds `runs` adjacent elements, threads go along the axes in `order`, and the block repeats.
+
+    Given a `wave`, no more threads than that go along the first axis, unless that saves registers."""
 
     def spread(first: int) -> Layout:
         slots = [Digit(axis, runs.get(axis, 1), 1) for axis in order]
@@ -48,12 +52,15 @@ def blocked(sizes: Sequence[int], threads: int, order: Sequence[int], runs: Mapp
             left //= count
         return Layout.of(len(sizes), slots, [*across, Digit(None, left)])
 
+    def cost(layout: Layout) -> tuple[int, bool]:
+        return layout.slot_count, wave is not None and any(d.axis == order[0] and d.size > wave for d in layout.threads)
+
     if not sizes:
         return replicated(0, threads)
     size, run = sizes[order[0]], runs.get(order[0], 1)
     most = next((d for d in _divisors(threads) if d * run >= size), threads)
     counts = [d for d in _divisors(most) if d == most or d * run >= _SEGMENT]
-    return min(map(spread, reversed(counts)), key=lambda layout: layout.slot_count)
+    return min(map(spread, reversed(counts)), key=cost)
 
 
 def in_pairs(layout: Layout) -> Layout:

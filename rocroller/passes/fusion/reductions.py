@@ -1,0 +1,163 @@
+"""Reductions of arrays, restated so that they take fewer kernels or fewer passes over memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+
+from rocroller.ir import expr, ops
+from rocroller.ir.builder import Rewriter
+from rocroller.ir.dtypes import bool_, float32, float64
+from rocroller.ir.expr import Index
+from rocroller.ir.nodes import Node, Program, Region, parameter
+from rocroller.passes.context import Context
+from rocroller.passes.fusion.axes import longest_resident
+from rocroller.passes.fusion.cuts import is_inline
+from rocroller.passes.fusion.emit import Spreader
+
+_MOST_UNROLLED = 16  # elements, where the shape is constant
+_EXACT_LENGTHS, _MASKED_LENGTH = (2, 3, 4, 8), 8  # of an axis that varies; few, since each is a compile of its own
+
+
+def restate_reductions(program: Program, context: Context) -> Program:
+    """Write short reductions out element by element, and take a long row's variance in the same pass as its mean."""
+    restater = _Restater(list(_outside_grids(program.body)), context)
+    return restater.run(program) if restater.reductions else program
+
+
+def _outside_grids(region: Region) -> Iterator[Node]:
+    for node in region.body:
+        yield node
+        for inner in node.regions if node.op is not ops.GRID else ():
+            yield from _outside_grids(inner)
+
+
+def _is_sum(node: Node) -> bool:
+    return (
+        node.op is ops.REDUCE and [x.op for x in node.regions[0].body] == [ops.ADD] and node.attrs["identity"] == (0,)
+    )
+
+
+class _Restater(Rewriter):
+    def __init__(self, nodes: Sequence[Node], context: Context) -> None:
+        super().__init__()
+        self.context, self.facts = context, context.facts
+        self.reductions = {node for node in nodes if node.op is ops.REDUCE}
+        self.users: defaultdict[Node, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for arg in node.args:
+                self.users[arg].append(node)
+        self.moments: dict[Node, Sequence[Node]] = {}  # for a sum of squared deviations: those of x and x * x
+
+    def visit(self, old: Node) -> None:
+        self.line = old.line
+        is_open = old in self.reductions
+        if is_open and (results := self.from_moments(old) or self.unrolled(old) or self.summed(old)):
+            self.new.update(zip(old.results, results, strict=True))
+        else:
+            super().visit(old)
+
+    def current(self, old: Node) -> Node:
+        return self.new.get(old, old)
+
+    def following(self, reduction: Node) -> list[Node]:
+        """The elementwise work on its results, and the nodes where that ends."""
+        found = dict.fromkeys(user for result in reduction.results for user in self.users[result])
+        for node in (pending := list(found)):
+            fresh = [user for user in self.users[node] if user not in found] if is_inline(node) else []
+            found |= dict.fromkeys(fresh)
+            pending += fresh
+        return list(found)
+
+    # Short reductions
+
+    def is_better_unrolled(self, node: Node) -> bool:
+        """A kernel reduces over one set of axes, and its lanes had better share a row only if that is contiguous."""
+        shape, axes, following = node.args[0].shape, node.attrs["axes"], self.following(node)
+        if any(x.op is ops.REDUCE and (x.args[0].shape, x.attrs["axes"]) != (shape, axes) for x in following):
+            return any(size != 1 for size in node.results[0].shape)
+        is_row = isinstance(shape[axes[0]], expr.Expr) and all(size == 1 for size in shape[axes[0] + 1 :])
+        return not is_row and not any(x.shape == shape for x in following) and bool(node.results[0].shape)
+
+    def unrolled_lengths(self, node: Node) -> list[int] | None:
+        extents = [node.args[0].shape[axis] for axis in node.attrs["axes"]]
+        lengths, varying = [x for x in extents if isinstance(x, int)], [x for x in extents if not isinstance(x, int)]
+        if not varying:
+            return lengths if 0 < prod(lengths) <= _MOST_UNROLLED and self.is_better_unrolled(node) else None
+        extent, reason = extents[0], f"{extents[0]}, which is reduced, is"
+        if len(extents) > 1 or node.attrs["identity"] is None or not self.is_better_unrolled(node):
+            return None
+        if not self.facts.holds(expr.at_most(extent, _MASKED_LENGTH), f"{reason} at most {_MASKED_LENGTH}"):
+            return None
+        exact = (n for n in _EXACT_LENGTHS if self.facts.holds(expr.equal(extent, n), f"{reason} {n}"))
+        return [next(exact, _MASKED_LENGTH)]
+
+    def unrolled(self, node: Node) -> Sequence[Node]:
+        if (lengths := self.unrolled_lengths(node)) is None:
+            return ()
+        axes, shape, region = node.attrs["axes"], node.results[0].shape, self.rewrite_region(node.regions[0])
+        extent = node.args[0].shape[axes[0]]
+        is_masked = self.facts.example(extent) != lengths[0]
+
+        def elements(places: tuple[int, ...]) -> Sequence[Node]:
+            kept, index = iter(expr.positions(len(shape))), dict(zip(axes, places, strict=True))
+            at = [index[axis] if axis in index else next(kept) for axis in range(len(shape) + len(axes))]
+            when = expr.less(places[0], extent) if is_masked else 1
+            values = [self.view(self.current(x), shape, at, when) for x in node.args]
+            if when == 1:
+                return values
+            pairs = zip(values, node.attrs["identity"], strict=True)
+            return [self.apply(ops.WHERE, self.number(when, bool_, shape), *pair) for pair in pairs]
+
+        total, *others = map(elements, product(*map(range, lengths)))
+        for other in others:
+            total = Spreader(self, shape).spread(region, [*total, *other])
+        return total
+
+    # Variances
+
+    def summed(self, node: Node) -> Sequence[Node]:
+        """A sum whose rows would be read again for their deviations. Squares are exact in float64, and its 29 spare
+        bits lose less to cancellation than float32 loses in rounding the mean."""
+        if not _is_sum(node) or node.args[0].dtype != float32 or self.context.config.math == "exact":
+            return ()
+        (x,), axes = node.args, node.attrs["axes"]
+        spreads = [later for later in self.following(node) if _is_sum(later) and _is_of_deviations(later, x, axes)]
+        limit = longest_resident(len(x.shape) - 1 not in axes, True, self.context)
+        count = expr.product(x.shape[axis] for axis in axes)
+        if not spreads or not self.facts.prefers(expr.less(limit, count), "the rows are long"):
+            return ()
+        wide = self.cast(self.current(x), float64)
+        add = self.record([parameter(float64), parameter(float64)], lambda a, b: [self.apply(ops.ADD, a, b)])
+        sums = [self.reduce([y], axes, add, (0,))[0] for y in (wide, self.apply(ops.MULTIPLY, wide, wide))]
+        self.moments |= dict.fromkeys(spreads, sums)
+        return [self.cast(sums[0], float32)]
+
+    def from_moments(self, node: Node) -> Sequence[Node]:
+        if node not in self.moments:
+            return ()
+        (first, second), axes, shape = self.moments[node], node.attrs["axes"], node.results[0].shape
+        x, broadcast = node.args[0].args[0].args
+        kept = [at for axis, at in enumerate(expr.positions(len(x.shape))) if axis not in axes]
+        moved = dict(zip(kept, expr.positions(len(shape)), strict=True))
+        index: list[Index] = [expr.substitute(at, moved) for at in broadcast.attrs["index"]]
+        centre = self.cast(self.view(self.current(broadcast.args[0]), shape, index), float64)
+        count = self.number(expr.product(x.shape[axis] for axis in axes), float64, shape)
+        slope = self.apply(ops.FMA, count, centre, self.apply(ops.MULTIPLY, first, -2.0))
+        return [self.cast(self.apply(ops.MAXIMUM, self.apply(ops.FMA, centre, slope, second), 0.0), float32)]
+
+
+def _is_of_deviations(total: Node, x: Node, axes: tuple[int, ...]) -> bool:
+    """Whether a sum is that of (x - c) ** 2 along the axes, with one c for each row."""
+    (square,) = total.args
+    if total.attrs["axes"] != axes or square.op not in (ops.MULTIPLY, ops.TABLE["square"]):
+        return False
+    deviation = square.args[0]
+    if square.args[-1] is not deviation or deviation.op is not ops.SUBTRACT or deviation.args[0] is not x:
+        return False
+    centre = deviation.args[1]
+    if centre.op is not ops.VIEW or centre.attrs["when"] != 1:
+        return False
+    return expr.free_variables(centre.attrs["index"]).isdisjoint(map(expr.position, axes))
