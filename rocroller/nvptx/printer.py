@@ -42,7 +42,8 @@ class KernelPrinter:
         self.used = {arg for node in self.region.walk() for arg in node.args}
         self.used.update(value for node in self.region.walk() for region in node.regions for value in region.yields)
 
-    def text(self) -> str:
+    def text(self, starts_early: bool) -> str:
+        """With `starts_early`, as on sm_90, it may be launched before the stream's previous kernel has ended."""
         launch, parameters = self.launch, []
         for place, argument in enumerate(launch.arguments):
             name = f"argument{place}"
@@ -58,6 +59,10 @@ class KernelPrinter:
                 self.preamble += f"mov.b64 {pointer}, {name};", f"cvta.param.u64 {pointer}, {pointer};"
         self.shared = self.new("b32")
         self.lines.append(f"mov.u32 {self.shared}, lds;")
+        self.lines += [
+            "griddepcontrol.wait;",
+            *["griddepcontrol.launch_dependents;"] * (not __import__("os").environ.get("LATE")),
+        ] * starts_early
         self.run(self.region)
         declarations = [f".reg .{kind} {_PREFIXES[kind]}<{count}>;" for kind, count in self.counts.items()]
         head = f".visible .entry {launch.kernel}(\n" + ",\n".join(parameters) + f"\n)\n.reqntid {launch.workgroup}\n"

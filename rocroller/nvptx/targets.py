@@ -103,7 +103,7 @@ _SM_90 = replace(
         *(_wgmma(a, b) for a in dtypes.OCP_FLOAT8 for b in dtypes.OCP_FLOAT8),
     ),
     casts=_SM_80.casts | {(dtypes.float8_e4m3fn, dtypes.float32)},  # the reverse saturates, as `astype` does not
-    largest_cluster=8,
+    largest_cluster=16,
     has_copy_engine=True,
 )
 

@@ -12,10 +12,12 @@ from typing import Any
 from rocroller.ir.errors import DeviceError
 from rocroller.ir.plan import Launch
 from rocroller.runtime.gpu import TENSOR_MAP_BYTES, Calls, Gpu, Sizes, absent, aligned_memory
+from rocroller.runtime.launcher import Launcher
 from rocroller.runtime.views import ALIGNMENT
 
 _OLDEST = 80
-_SHARED_WITHOUT_ASKING = 48 << 10
+_SHARED_WITHOUT_ASKING, _CLUSTER_WITHOUT_ASKING = 48 << 10, 8
+_OVERLAPS_IN_GRAPHS = 12030  # the first driver version that can capture a launch which starts early
 _LOG_BYTES = 1 << 14
 _LIBRARY = "libcuda.so.1"
 # The numbers of cuda.h's enumerations for a tensor map: by bytes, then those that never vary.
@@ -63,7 +65,7 @@ class CudaGpu(Gpu):
         time_between="cuEventElapsedTime",
         stream_after_event="cuStreamWaitEvent",
         get_function="cuModuleGetFunction",
-        launch="cuLaunchKernel",
+        launch="cuLaunchKernelEx",
         error_name="cuGetErrorName",
     )
 
@@ -115,14 +117,21 @@ class CudaGpu(Gpu):
             said = log.partition(b"\0")[0].decode(errors="replace")
             raise DeviceError(f"{error}\n{said}".rstrip()) from None
 
-    def prepare_function(self, function: Any, launch: Launch) -> int:
+    def launcher(self, function: Any, launch: Launch, code_object: bytes) -> Launcher:
         if launch.shared_bytes > self.shared_bytes:
             needs = f"Kernel {launch.kernel} needs {launch.shared_bytes} bytes of shared memory"
             raise DeviceError.at(f"{needs}, and {self.name} has {self.shared_bytes}.")
-        if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
-            limit = self.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self.ask("cuFuncSetAttribute", function, limit, launch.shared_bytes)
-        return launch.shared_bytes
+        wishes = {
+            "MAX_DYNAMIC_SHARED_SIZE_BYTES": launch.shared_bytes * (launch.shared_bytes > _SHARED_WITHOUT_ASKING),
+            "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": int(launch.cluster > _CLUSTER_WITHOUT_ASKING),
+        }
+        for name, value in wishes.items():
+            if value:
+                attribute = getattr(self.driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+                self.ask("cuFuncSetAttribute", function, attribute, value)
+        # Only a kernel that waits for the one before it may start early, and a user may have edited the text.
+        waits = code_object.count(b"\n  griddepcontrol.wait;") == code_object.count(b".entry ")
+        return _CudaLauncher(self, function, launch, waits and self.ask("cuDriverGetVersion") >= _OVERLAPS_IN_GRAPHS)
 
     @functools.cached_property
     def tensor_map(self) -> Callable[..., bytes]:
@@ -144,6 +153,32 @@ class CudaGpu(Gpu):
         self.check(f"cuTensorMapEncodeTiled of {extents} by {strides}", self.driver.CUresult(status))
         return encoded.raw
 
-    def parameters(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, Any, object]:
+
+class _CudaLauncher(Launcher):
+    """Writes a CUlaunchConfig's grid and stream straight into its memory, which is quicker than its setters."""
+
+    def __init__(self, gpu: Gpu, function: Any, launch: Launch, starts_early: bool) -> None:
+        self.shared_bytes, self.starts_early = launch.shared_bytes, starts_early
+        super().__init__(gpu, function, launch)
+
+    def handles(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, ...]:
+        driver = self.gpu.driver
+        config, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX, config.sharedMemBytes = self.workgroup, self.shared_bytes
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], int(self.starts_early)
+        # Its first eight bytes are the grid's x and y, and its fifth eight the stream.
+        words = memoryview((ctypes.c_char * 40).from_address(config.getPtr())).cast("B").cast("Q")
         pointers = (ctypes.c_void_p * len(offsets))(*[address + offset for offset in offsets])
-        return ctypes.addressof(pointers), 0, pointers
+        return config, words, ctypes.addressof(pointers), pointers
+
+    def start(self, workgroups: int, stream: int, *handles: Any) -> Any:
+        config, words, pointers = handles
+        words[0], words[4] = workgroups + (1 << 32), stream
+        return self.driver_launch(config, self.function, pointers, 0)[0]
+
+    def start_source(self, call: str, function: str, workgroups: str) -> tuple[str, list[str], str]:
+        statements = [f"words[0] = {workgroups} + {1 << 32}", "words[4] = stream"]
+        return "config, words, pointers", statements, f"{call}(config, {function}, pointers, 0)[0]"

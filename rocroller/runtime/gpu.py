@@ -136,12 +136,8 @@ class Gpu(ABC):
     def load_module(self, code_object: bytes) -> Any: ...
 
     @abstractmethod
-    def prepare_function(self, function: Any, launch: Launch) -> int:
-        """Ready a loaded function for its launch, and give the dynamic shared memory to ask for."""
-
-    @abstractmethod
-    def parameters(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, Any, object]:
-        """A launch's last two arguments, for kernel arguments at `address`; and what must be kept alive for them."""
+    def launcher(self, function: Any, launch: Launch, code_object: bytes) -> Launcher:
+        """Ready a loaded function for its launch."""
 
     def tensor_map(self, itemsize: int, address: int, extents: Sizes, strides: Sizes, box: Sizes) -> bytes:
         """What a kernel is passed for a `plan.TensorMap` whose first element is at the address."""
@@ -298,14 +294,12 @@ class Gpu(ABC):
         return self._loaded[key]
 
     def _load(self, executable: Executable) -> Loaded:
-        from rocroller.runtime.launcher import Launcher
-
         launchers = {}
         if executable.launches:
             module = self.load_module(executable.code_object)
             for launch in executable.launches:
                 function = self.ask(self.calls.get_function, module, launch.kernel.encode())
-                launchers[launch.kernel] = Launcher(self, function, launch, self.prepare_function(function, launch))
+                launchers[launch.kernel] = self.launcher(function, launch, executable.code_object)
         status = self._claim_status(executable.name, executable.checks) if executable.checks else 0
         log = self._open_log(executable.prints, executable.log_length) if executable.log_length else 0
         return Loaded(launchers, status, log)

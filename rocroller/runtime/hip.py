@@ -14,6 +14,7 @@ from rocroller.ir.errors import DeviceError
 from rocroller.ir.plan import Launch
 from rocroller.runtime.devices import AMD_ARCHITECTURES
 from rocroller.runtime.gpu import Calls, Gpu, absent
+from rocroller.runtime.launcher import Launcher
 
 _KERNEL_DRIVER = "/dev/kfd"  # exists where there is an AMD GPU
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # the markers in a launch's `extra`
@@ -131,10 +132,21 @@ class HipGpu(Gpu):
     def load_module(self, code_object: bytes) -> Any:
         return self.ask("hipModuleLoadData", code_object)  # HIP may go on reading the bytes, which `load` keeps
 
-    def prepare_function(self, function: Any, launch: Launch) -> int:
-        return 0  # the code object declares its LDS
+    def launcher(self, function: Any, launch: Launch, code_object: bytes) -> Launcher:
+        return _HipLauncher(self, function, launch)
 
-    def parameters(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, Any, object]:
+
+class _HipLauncher(Launcher):
+    """It asks for no dynamic LDS, since the code object declares its own."""
+
+    def handles(self, address: int, offsets: Sequence[int], size: int) -> tuple[Any, ...]:
         length = ctypes.c_size_t(size)
         extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, address, _BUFFER_SIZE, ctypes.addressof(length), _END)
-        return None, ctypes.addressof(extra), (length, extra)
+        return ctypes.addressof(extra), (length, extra)
+
+    def start(self, workgroups: int, stream: int, *handles: Any) -> Any:
+        return self.driver_launch(self.function, workgroups, 1, 1, self.workgroup, 1, 1, 0, stream, None, *handles)[0]
+
+    def start_source(self, call: str, function: str, workgroups: str) -> tuple[str, list[str], str]:
+        shape = f"{workgroups}, 1, 1, {self.workgroup:d}, 1, 1, 0"
+        return "extra", [], f"{call}({function}, {shape}, stream, None, extra)[0]"

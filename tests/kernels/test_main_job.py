@@ -60,7 +60,7 @@ def test_sizes_of_one_class_share_their_code():
     def code(m, n, k):
         return kernel.compile(*(rr.spec(shape, rr.float16) for shape in ((m, k), (n, k), (n,))), target="gfx942")
 
-    assert code(4096, 4096, 4096).code_object == code(4000, 4001, 3584).code_object
+    assert code(4096, 4096, 4096).code_object == code(4001, 3968, 3584).code_object
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "sm_80", "sm_90"])

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+import struct
 from ctypes import c_int, c_uint32, c_uint64
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -19,7 +20,8 @@ from tests.runtime.standins.library import address_of
 
 _INVALID_DEVICE, _INVALID_CONTEXT, _INVALID_PTX = 101, 201, 218
 _MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_OPT_IN = 75, 76, 16, 97  # device attributes
-_MOST_DYNAMIC_SHARED = 8  # a function attribute
+_MOST_DYNAMIC_SHARED, _LARGE_CLUSTERS = 8, 14  # function attributes
+_STARTS_EARLY = 6  # a launch attribute
 _ERROR_LOG, _ERROR_LOG_SIZE = 5, 6  # JIT options
 _FIRST_CONTEXT = 0xC000
 _ITEMSIZES, _SWIZZLED_BYTES = {0: 1, 1: 2, 2: 4, 4: 8}, {1: 32, 2: 64, 3: 128}  # of a tensor map
@@ -84,7 +86,7 @@ class NvidiaBoard(Board):
         "cuModuleGetFunction": ("get_function", "ppp"),
         "cuFuncSetAttribute": ("set_function_attribute", "pii"),
         "cuTensorMapEncodeTiled": ("encode_tensor_map", "piupppppiiii"),
-        "cuLaunchKernel": ("launch", "puuuuuuuppp"),
+        "cuLaunchKernelEx": ("launch", "pppp"),
     }
     capability = 9, 0
     shared_bytes = 227 << 10
@@ -147,8 +149,8 @@ class NvidiaBoard(Board):
         self.new_handle(pointer, functions)
 
     def set_function_attribute(self, function, attribute, value):
-        require(attribute == _MOST_DYNAMIC_SHARED and value <= self.shared_bytes)
-        self.behind(function).most_shared = value
+        require(attribute == _LARGE_CLUSTERS or (attribute == _MOST_DYNAMIC_SHARED and value <= self.shared_bytes))
+        setattr(self.behind(function), "most_shared" if attribute == _MOST_DYNAMIC_SHARED else "large_clusters", value)
 
     def encode_tensor_map(self, pointer, kind, rank, address, extents, strides, box, steps, interleave, swizzle, *rest):
         extents, strides = tuple((c_uint64 * rank).from_address(extents)), (c_uint64 * (rank - 1)).from_address(strides)
@@ -159,10 +161,15 @@ class NvidiaBoard(Board):
         assert (set(steps), interleave, rest[1], _SWIZZLED_BYTES[swizzle]) == ({1}, 0, 0, box[0] * _ITEMSIZES[kind])
         self.new_handle(pointer + 120, (address, extents, tuple(strides), box))
 
-    def launch(self, handle, *rest):
-        *shape, shared, stream, pointers, extra = rest
+    def launch(self, config, handle, pointers, extra):
+        *shape, shared, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
         function = self.behind(handle)
         launch = function.node.attrs["launch"]
+        require(launch.cluster <= 8 or getattr(function, "large_clusters", 0))
+        assert not count or (struct.unpack("i4xi", ctypes.string_at(attributes, 12)), self.capability) == (
+            (_STARTS_EARLY, 1),
+            (9, 0),
+        )
         require(shape[0] and shape[0] % launch.cluster == 0 and shared <= function.most_shared and not extra)
         assert (*shape[1:], shared) == (1, 1, launch.workgroup, 1, 1, launch.shared_bytes)
         sizes = function.parameter_sizes
