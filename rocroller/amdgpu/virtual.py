@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from rocroller.amdgpu.isa.rows import Row, Unit
 from rocroller.amdgpu.machine import NO_MODIFIERS, Instruction, Label
 from rocroller.ir.errors import Line
 
 # A Word, a constant word (an unsigned int), or a tuple of either, from the low end. A bool is a mask of two words.
-Value: TypeAlias = Any
-Group: TypeAlias = tuple["Word", ...]
+type Value = Any
+type Group = tuple[Word, ...]
 # What keeps instructions in order besides their registers: memories, each with whether the instruction writes it.
-Accesses: TypeAlias = tuple[tuple[Hashable, bool], ...]
+type Accesses = tuple[tuple[Hashable, bool], ...]
 
 ONES = 0xFFFFFFFF
 ESSENTIAL: Accesses = ((None, False),)  # ordered against nothing, but never removed

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from math import inf
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,8 @@ from rocroller.runtime.call import Values, values_of
 from rocroller.runtime.frameworks import NUMPY, Operand, framework_of, operand_of
 from rocroller.runtime.views import View, contiguous_strides, unsupported_dtype
 
-Grid: TypeAlias = tuple[int, ...]
-Key: TypeAlias = Any  # hashable; None where there is none
+type Grid = tuple[int, ...]
+type Key = Any  # hashable; None where there is none
 
 NUMBER_TYPES = frozenset({bool, int, float, np.longlong, np.ulonglong, *(dtype.type for dtype in dtypes.SUPPORTED)})
 _PLAIN = (type(None), type(...), str, bytes, type, np.dtype, np.ufunc, enum.Enum)  # equal only to their like

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import FunctionType, MethodType
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 from rocroller import frontend
 from rocroller.compiler import targets
@@ -25,7 +25,7 @@ from rocroller.ir.config import Config
 from rocroller.ir.errors import TraceError, describe
 from rocroller.runtime.call import Call, device_for
 
-Backward: TypeAlias = Callable[..., Any]
+type Backward = Callable[..., Any]
 
 BY_TICKET: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()  # torch's graphs can hold a string
 _ticket_numbers = itertools.count()

@@ -11,7 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from rocroller import frontend
 from rocroller.compiler.arguments import NUMBER_TYPES, Arguments, constant_key
@@ -107,7 +107,7 @@ class _Reader(Source):
 
 
 # A key's modes, the test for arrays that have that key, and the functions that may serve them.
-_Found: TypeAlias = tuple[Hashable, Callable[..., bool] | None, Sequence[Callable[..., Any]]]
+type _Found = tuple[Hashable, Callable[..., bool] | None, Sequence[Callable[..., Any]]]
 _NOTHING: _Found = None, None, ()
 
 

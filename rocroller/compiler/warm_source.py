@@ -11,7 +11,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +45,7 @@ from rocroller.runtime.gpu import Gpu
 from rocroller.runtime.launcher import PACKING_ERRORS
 from rocroller.runtime.views import View
 
-Prepare: TypeAlias = Callable[[tuple[Any, ...]], Callable[..., Any] | None]
+type Prepare = Callable[[tuple[Any, ...]], Callable[..., Any] | None]
 
 DECLINED = object()
 _COMPARISONS = {"negative": "<", "zero": "=="}

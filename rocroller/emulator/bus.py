@@ -75,7 +75,8 @@ class Bus:
 
     def atomic(self, request: Request, atomic: Atomic, operands: Sequence[Array]) -> tuple[Array, bool]:
         """The bits that each lane found, and whether memory changed."""
-        found, changed = np.zeros(request.shape, UNSIGNED[atomic.size]), False
+        found: Array = np.zeros(request.shape, UNSIGNED[atomic.size])
+        changed = False
         for part in self._writable_parts(request):
             data, offsets = part.region.data, part.offsets
             if (misaligned := offsets % atomic.size).any():

@@ -30,7 +30,7 @@ class Blank:
     nbytes: int
 
 
-def _merged(spans: Iterable[tuple[int, int, T]], slack: int) -> list[tuple[int, int, list[T]]]:
+def _merged[T](spans: Iterable[tuple[int, int, T]], slack: int) -> list[tuple[int, int, list[T]]]:
     """Join the spans that start less than `slack` past another's end."""
     groups: list[tuple[int, int, list[T]]] = []
     for low, high, item in sorted(spans, key=lambda span: span[0]):
@@ -111,7 +111,7 @@ class ArrayRegion(Region):
         if len(self.starts) == 1:
             return at - int(self.starts[0])
         segment = np.searchsorted(self.starts, at, side="right") - 1
-        return np.where(at < self.ends[segment], at - self.starts[segment] + self.offsets[segment], 0)
+        return np.asarray(np.where(at < self.ends[segment], at - self.starts[segment] + self.offsets[segment], 0))
 
     def lacking(self, right: int, offsets: Array, size: int) -> list[Array]:
         """For each dword of the accesses, a mask of the bits on which `right` is not held."""

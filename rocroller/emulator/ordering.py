@@ -162,7 +162,8 @@ class Ordering:
         return narrowed(np.maximum(np.where(acting, own, 0), np.where(others_act, met, 0)))
 
     def _of(self, times: Array, waves: Array) -> Array:
-        return np.broadcast_to(times, self.shape).reshape(-1)[waves]
+        own: Array = np.broadcast_to(times, self.shape).reshape(-1)[waves]
+        return own
 
     def _stamps(self, waves: Array, time: int, flags: int) -> Array:
         return (waves << _WAVE_SHIFT) + (time << _TIME_SHIFT | self.first_wave << _WAVE_SHIFT | flags)

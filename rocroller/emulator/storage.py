@@ -30,6 +30,7 @@ def cells_of(at: Array, size: int, cell: int) -> Array:
 def _pieces(data: Array, at: Array, size: int) -> tuple[list[Array], Array]:
     """A view of `data` for each dword of the accesses (or their one byte or short), and their index into every view."""
     unit = min(size, 4)
+    view: Array
     if alignment(at, unit) < unit:
         view, step = np.ndarray((len(data) - unit + 1,), UNSIGNED[unit], data, strides=(1,)), unit
     else:

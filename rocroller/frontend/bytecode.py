@@ -6,7 +6,7 @@ import dis
 import functools
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -24,7 +24,7 @@ class Key(NamedTuple):
 
 
 # The steps that are taken from a value, each with those that follow it. WHOLE is there if the value itself is used.
-Paths: TypeAlias = dict[Any, "Paths"]
+type Paths = dict[Any, Paths]
 WHOLE = None
 
 

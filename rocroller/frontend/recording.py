@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from rocroller.frontend import grid_sums, sizes, trees, values
 from rocroller.frontend.promotion import carrier, common_type
@@ -31,7 +31,7 @@ from rocroller.ir.nodes import (
     parameters_like,
 )
 
-Capture: TypeAlias = Callable[[Callable[[], Any], str], Buffer | None]
+type Capture = Callable[[Callable[[], Any], str], Buffer | None]
 _Yielded = TypeVar("_Yielded")
 
 _LOG_ELEMENTS = 1 << 16

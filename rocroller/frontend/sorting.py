@@ -6,7 +6,7 @@ for one tile is sorted in chunks, which are then merged in pairs: each key finds
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from rocroller.ir.errors import describe
 from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Shape
 
-Keys: TypeAlias = Sequence[Any]  # integer tensors of one shape, compared in order as words are
+type Keys = Sequence[Any]  # integer tensors of one shape, compared in order as words are
 
 _CHUNK_BITS = 10
 _CHUNK = 1 << _CHUNK_BITS

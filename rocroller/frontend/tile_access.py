@@ -97,7 +97,8 @@ def pick(x: Tensor, selection: Selection, axis: int) -> Tensor:
     """One element of each row of a tensor not in memory. As a reduction, it joins the kernel that computes x."""
     own = expr.positions(x.ndim)
     hits = _hits(selection, x.dims, sizes.replaced(own, axis, 0), own)
-    return _from_bits(np.max(np.where(hits, _bits(x), 0), axis, keepdims=True, initial=0), x)
+    picked: Any = np.max(np.where(hits, _bits(x), 0), axis, keepdims=True, initial=0)
+    return _from_bits(picked, x)
 
 
 def _scattered(ufunc: np.ufunc, dtype: DType, x: Tensor, selection: Selection, value: Tensor) -> Any:

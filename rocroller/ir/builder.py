@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from rocroller.ir import ops
 from rocroller.ir.dtypes import DType, bool_
@@ -13,7 +13,7 @@ from rocroller.ir.expr import Expr, Index, Var, positions, substitute
 from rocroller.ir.nodes import NO_ATTRIBUTES, Buffer, Node, Program, Region, Shape, parameter, parameters_like
 from rocroller.ir.ops import Effect, Op
 
-Operand: TypeAlias = Node | float  # a number becomes a constant like the other operands
+type Operand = Node | float  # a number becomes a constant like the other operands
 
 
 class Builder:

@@ -7,11 +7,11 @@ expressions. Lists of dimensions put the fastest first."""
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from rocroller.ir.expr import Index
 
-Indices: TypeAlias = dict[str, Any]
+type Indices = dict[str, Any]
 
 
 class Split(NamedTuple):
@@ -50,7 +50,7 @@ class Xor(NamedTuple):
         return [index ^ key]
 
 
-Edge: TypeAlias = Split | Merge | Xor
+type Edge = Split | Merge | Xor
 
 
 class CoordinateGraph(NamedTuple):

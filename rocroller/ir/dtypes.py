@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-DType: TypeAlias = np.dtype[Any]
-Array: TypeAlias = np.ndarray[Any, Any]
+type DType = np.dtype[Any]
+type Array = np.ndarray[Any, Any]
 
 bool_: DType = np.dtype(np.bool_)
 int8: DType = np.dtype(np.int8)

@@ -10,14 +10,14 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import gcd, inf
-from typing import Any, TypeAlias
+from typing import Any
 
 from rocroller.ir.host_functions import function_named, spelling_of
 
-Index: TypeAlias = "int | Expr"
-Number: TypeAlias = "float | Expr"  # a host expression or a constant of any Python type
-Monomial: TypeAlias = "tuple[Expr, ...]"
-Terms: TypeAlias = "dict[Monomial, int]"  # the empty monomial holds the constant
+type Index = int | Expr
+type Number = float | Expr  # a host expression or a constant of any Python type
+type Monomial = tuple[Expr, ...]
+type Terms = dict[Monomial, int]  # the empty monomial holds the constant
 
 _LONGEST_KEY = 240  # beyond this a key is a digest, since shared subexpressions make text grow exponentially
 _MOST_TERMS = 64  # a larger product is left unexpanded

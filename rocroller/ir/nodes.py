@@ -7,7 +7,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocroller.ir import ops
 from rocroller.ir.dtypes import DType, bool_
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rocroller.ir.layouts import Layout
 
 # A tile's shape is its true one, so at an edge an axis is an expression such as min(128, n - start).
-Shape: TypeAlias = tuple[Index, ...]
+type Shape = tuple[Index, ...]
 
 NO_ATTRIBUTES: dict[str, Any] = {}
 

@@ -114,7 +114,7 @@ def _leading_zeros(x: Array) -> Any:
 
 ADD, SUBTRACT, MULTIPLY, NEGATIVE, ABSOLUTE = map(_ufunc, (np.add, np.subtract, np.multiply, np.negative, np.absolute))
 DIVIDE, FLOOR_DIVIDE, REMAINDER, SQRT = map(_ufunc, (np.divide, np.floor_divide, np.remainder, np.sqrt))
-MINIMUM, MAXIMUM, FMIN, FMAX = map(_ufunc, (np.minimum, np.maximum, np.fmin, np.fmax))
+MINIMUM, MAXIMUM, FMIN, FMAX = (_ufunc(getattr(np, name)) for name in ("minimum", "maximum", "fmin", "fmax"))
 FLOOR, CEIL, TRUNC, RINT = map(_ufunc, (np.floor, np.ceil, np.trunc, np.rint))
 AND, OR, XOR, INVERT = map(_ufunc, (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert))
 EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from rocroller.ir import ops
 from rocroller.ir.dtypes import DType
@@ -60,7 +60,7 @@ class Repeat(NamedTuple):
     steps: tuple[Step, ...]
 
 
-Step: TypeAlias = Launch | Repeat
+type Step = Launch | Repeat
 
 
 def steps_of(region: Region) -> tuple[Step, ...]:

@@ -59,10 +59,7 @@ class KernelPrinter:
                 self.preamble += f"mov.b64 {pointer}, {name};", f"cvta.param.u64 {pointer}, {pointer};"
         self.shared = self.new("b32")
         self.lines.append(f"mov.u32 {self.shared}, lds;")
-        self.lines += [
-            "griddepcontrol.wait;",
-            *["griddepcontrol.launch_dependents;"] * (not __import__("os").environ.get("LATE")),
-        ] * starts_early
+        self.lines += ["griddepcontrol.wait;"] * starts_early
         self.run(self.region)
         declarations = [f".reg .{kind} {_PREFIXES[kind]}<{count}>;" for kind, count in self.counts.items()]
         head = f".visible .entry {launch.kernel}(\n" + ",\n".join(parameters) + f"\n)\n.reqntid {launch.workgroup}\n"

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from rocroller.ir.errors import DeviceError
 from rocroller.runtime import reports
@@ -31,7 +31,7 @@ class Emulator(NamedTuple):
         return target == self.architecture
 
 
-Device: TypeAlias = Emulator | Gpu
+type Device = Emulator | Gpu
 
 selection: ContextVar[Device | None] = ContextVar("rocroller_device", default=None)
 _gpus: dict[tuple[str, int], Gpu] = {}

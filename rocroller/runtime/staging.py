@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def _squeezed(view: View) -> View:
 
 def _share_elements(a: View, b: View) -> bool:
     try:
-        return bool(np.shares_memory(a.ndarray(), b.ndarray(), max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
+        return bool(np.shares_memory(a.ndarray(), b.ndarray(), max_work=_OVERLAP_WORK))
     except np.exceptions.TooHardError:
         return True
 
@@ -72,7 +72,7 @@ def fetch(view: View, stream: int = DEFAULT_STREAM) -> dtypes.Array:
     return array
 
 
-class Staging(Generic[Key]):
+class Staging[Key]:
     """Lays views out in one allocation of `nbytes`; `views` says where, by the same keys.
 
     Copies overlap as the originals do, and keep their order and alignment. Unless `exact`, a sparse view whose
@@ -128,7 +128,7 @@ class Staging(Generic[Key]):
         _read(gpu, self.place(key, address), self._originals[key], stream)
 
 
-def snapshot(views: Mapping[Key, View]) -> tuple[dtypes.Array, dict[Key, View]]:
+def snapshot[Key](views: Mapping[Key, View]) -> tuple[dtypes.Array, dict[Key, View]]:
     """New bytes on the host, and copies of the views in them. The copies have the same strides, and overlap alike."""
     staging = Staging(views, exact=True)
     memory = host_empty((staging.nbytes,), dtypes.uint8)
@@ -144,7 +144,7 @@ def snapshot(views: Mapping[Key, View]) -> tuple[dtypes.Array, dict[Key, View]]:
 
 
 @contextmanager
-def mirrored(views: Mapping[Key, View]) -> Iterator[dict[Key, dtypes.Array]]:
+def mirrored[Key](views: Mapping[Key, View]) -> Iterator[dict[Key, dtypes.Array]]:
     """The views as NumPy arrays. A GPU's are copies, and changes go back at the end."""
     _, copies = snapshot({key: view for key, view in views.items() if view.gpu})
     try:

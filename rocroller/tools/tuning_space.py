@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from rocroller.compiler import targets
 from rocroller.compiler.lowering import Request
@@ -12,8 +12,8 @@ from rocroller.ir import expr, ops
 from rocroller.ir.expr import cdiv, evaluate
 from rocroller.ir.nodes import Node
 
-Options: TypeAlias = dict[str, Any]
-Round: TypeAlias = Callable[[Options], list[Options]]
+type Options = dict[str, Any]
+type Round = Callable[[Options], list[Options]]
 
 _SIDES = (16, 32, 64, 128, 256)
 _MOST_ACCUMULATOR_WORDS = 256 * 128

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.machine import MOST_PRELOADED, Argument, Instruction
@@ -18,7 +17,7 @@ from rocroller.ir.nodes import Buffer, Node, Region
 from rocroller.ir.ops import Op
 from rocroller.ir.plan import Launch, Scalar
 
-Rule: TypeAlias = Callable[["Selector", Node], Value]
+type Rule = Callable[[Selector, Node], Value]
 RULES: dict[Op, Rule] = {}
 ARGUMENT_RUN = 4  # dwords that one scalar load fetches
 

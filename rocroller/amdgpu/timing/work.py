@@ -101,7 +101,8 @@ class _Sectors:
         self._fresh = 0
 
     def add(self, sectors: Integers, chosen: NDArray[np.bool_]) -> None:
-        self._keys.append((sectors * self._groups + np.arange(self._groups)[:, None, None])[chosen])
+        keys: Integers = sectors * self._groups + np.arange(self._groups)[:, None, None]
+        self._keys.append(keys[chosen])
         self._fresh += len(self._keys[-1])
         if self._fresh > max(len(self._keys[0]), _SECTORS_BETWEEN_MERGES):
             self._merge()

@@ -75,7 +75,7 @@ def _timelines(launch: KernelProfile) -> Iterator[str]:
     yield "<h2>Waves of one compute unit</h2>"
     yield f"<p class=legend><b>Running</b>{''.join(legend[: len(_ISSUING)])}"
     yield f"<p class=legend><b>Stalled</b>{''.join(legend[len(_ISSUING) :])}"
-    trips = lines[0].starts[lines[0].addresses == launch.hot_loop[0]] if launch.hot_loop else []
+    trips = lines[0].starts[lines[0].addresses == (launch.hot_loop or [-1])[0]]
     if len(trips) > 2 * _TRIPS_SHOWN:
         start, end = trips[len(trips) // 2], trips[len(trips) // 2 + _TRIPS_SHOWN]
         yield from _timeline(f"{_TRIPS_SHOWN} trips of the hot loop", lines, states, int(start), int(end))

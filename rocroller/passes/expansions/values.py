@@ -6,7 +6,7 @@ import importlib
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from rocroller.ir.nodes import Node, Shape
 from rocroller.ir.ops import Op
 from rocroller.ir.target import Target
 
-Operand: TypeAlias = "Value | float"  # a number becomes a constant of the other operands' type
-Expansion: TypeAlias = Callable[..., "Value"]
+type Operand = Value | float  # a number becomes a constant of the other operands' type
+type Expansion = Callable[..., Value]
 _Function = TypeVar("_Function", bound=Expansion)
 
 # The tables to search for an expansion, by its operands' type. A module is imported when the search reaches it.

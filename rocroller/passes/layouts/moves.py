@@ -64,9 +64,9 @@ def register_move(
     matters = np.ones(wanted[0].shape, bool)
     for at, size in (*zip(result.table, sizes, strict=True), *zip(wanted, source.shape, strict=True)):
         matters &= (at >= 0) & (at < size)
-    held = np.ravel_multi_index(source.table, source.shape)
-    needed = np.ravel_multi_index(wanted, source.shape, mode="clip")
-    threads, witness = np.arange(result.thread_count), matters.argmax(0)
+    held: Any = np.ravel_multi_index(source.table, source.shape)
+    needed: Any = np.ravel_multi_index(wanted, source.shape, mode="clip")
+    threads, witness = np.arange(result.thread_count), np.asarray(matters.argmax(0))
     first = matters.any(0).argmax()
     masks = np.nonzero((held == needed[witness[first], first]).any(1))[0] ^ witness[first]
     mask = int(masks.min())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from rocroller.ir import expr
 from rocroller.ir.expr import Index
@@ -13,7 +13,7 @@ from rocroller.ir.nodes import Node
 from rocroller.passes.narrow.compact import Rate, rate_of
 from rocroller.passes.simplify import axis_map
 
-Following: TypeAlias = Callable[[Layout], Layout | None]
+type Following = Callable[[Layout], Layout | None]
 
 
 class Link(NamedTuple):

@@ -18,6 +18,7 @@ from rocroller.passes.grids import tile_counts
 from rocroller.passes.loops import is_long, trip_of, variables_of
 from rocroller.passes.simplify import as_load
 
+_MOST_SUMS = 0.3  # of the registers, with which a second workgroup still fits
 _ENOUGH_BYTES = 32 << 10  # loaded by a trip of each of a compute unit's workgroups
 _RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
 
@@ -80,7 +81,7 @@ class Pipeline:
         facts, count = self.context.facts, expr.product(tile_counts(self.grid))
         target = self.context.target
         trip = trip_of(self.loop, target)
-        fills_registers = trip.summed >= target.unit_registers  # a quarter of their bytes
+        fills_registers = trip.summed > _MOST_SUMS * 4 * target.unit_registers
         most = target.compute_units * max(_ENOUGH_BYTES // max(trip.loaded, 1), 1)
         is_alone = 1 if workgroups < 2 or fills_registers else expr.at_most(count, most)
         return is_long(self.loop, facts) and facts.prefers(is_alone, "few workgroups share each compute unit")
