@@ -38,8 +38,9 @@ def block(x, weights, batch, heads):  # x: (batch * length, width)
     rows, width = x.shape
     mixed = affine(norm(x, weights, "ln_1"), weights, "attn.c_attn")
     q, k, v = mixed.reshape(batch, rows // batch, 3, int(heads), int(width // heads)).transpose(2, 0, 3, 1, 4)
-    attended = ops.attention(q, k, v, causal=True).transpose(0, 2, 1, 3).reshape(rows, width)
-    x = x + affine(attended, weights, "attn.c_proj")
+    attended = rr.empty((batch, q.shape[2], q.shape[1], q.shape[3]), x.dtype)  # each token's heads side by side
+    ops.attention(q, k, v, causal=True, out=attended.transpose(0, 2, 1, 3))
+    x = (x + affine(attended.reshape(rows, width), weights, "attn.c_proj")).astype(x.dtype)
     return x + affine(gelu(affine(norm(x, weights, "ln_2"), weights, "mlp.c_fc")), weights, "mlp.c_proj")
 
 

@@ -110,6 +110,16 @@ def attention_backward(
     return dq, dk, dv
 
 
+def _attend(out: Any, log_total: Any, q: Any, k: Any, v: Any, problem: _Problem) -> None:
+    for b, h, m in rr.grid(q.shape[:3], (1, 1, None)):
+        queries, average, g = q[b.start, h.start, m], _Average(m, v.shape[3]), h.start // problem.group
+        for n in rr.tiles(problem.keys_seen(b.start, m)):
+            average.add(problem.scores(queries, k[b.start, g, n], m, n), v[b.start, g, n])
+        out[b.start, h.start, m] = average.mean()
+        if log_total is not None:
+            log_total[b.start, h.start, m] = average.log_total()
+
+
 @kernel_with(attention_backward)
 def attention_forward(
     q: Any, k: Any, v: Any, causal: bool = False, lengths: Any = None, scale: float | None = None
@@ -117,20 +127,29 @@ def attention_forward(
     """`attention`, and the logarithm of each query's sum of exponentiated scores."""
     problem = _Problem(q, k, v, causal, lengths, scale)
     out, log_total = rr.empty((*q.shape[:3], v.shape[3]), q.dtype), rr.empty((*q.shape[:3], 1), rr.float32)
-    for b, h, m in rr.grid(q.shape[:3], (1, 1, None)):
-        queries, average, g = q[b.start, h.start, m], _Average(m, v.shape[3]), h.start // problem.group
-        for n in rr.tiles(problem.keys_seen(b.start, m)):
-            average.add(problem.scores(queries, k[b.start, g, n], m, n), v[b.start, g, n])
-        out[b.start, h.start, m], log_total[b.start, h.start, m] = average.mean(), average.log_total()
+    _attend(out, log_total, q, k, v, problem)
     return out, log_total
 
 
-def attention(q: Any, k: Any, v: Any, causal: bool = False, lengths: Any = None, scale: float | None = None) -> Any:
+@rr.kernel
+def _attention_into(out: Any, q: Any, k: Any, v: Any, causal: bool, lengths: Any, scale: float | None) -> None:
+    problem = _Problem(q, k, v, causal, lengths, scale)
+    if out.shape != (*q.shape[:3], v.shape[3]):
+        raise ValueError("attention's `out` must have a row for each query, as long as a value.")
+    _attend(out, None, q, k, v, problem)
+
+
+def attention(
+    q: Any, k: Any, v: Any, causal: bool = False, lengths: Any = None, scale: float | None = None, out: Any = None
+) -> Any:
     """softmax(scale * q @ k.T) @ v, on arrays of (batch, heads, length, depth). `scale` defaults to depth ** -0.5.
 
     Only the first `lengths[b]` keys of a sequence are seen. With `causal`, the last query stands at the last key,
-    and none sees a later one. A query that sees no key gives zeros."""
-    return attention_forward(q, k, v, causal, lengths, scale)[0]
+    and none sees a later one. A query that sees no key gives zeros. With `out`, there is no gradient."""
+    if out is None:
+        return attention_forward(q, k, v, causal, lengths, scale)[0]
+    _attention_into(out, q, k, v, causal, lengths, scale)
+    return out
 
 
 @rr.kernel

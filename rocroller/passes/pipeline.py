@@ -11,6 +11,7 @@ from rocroller.passes.edges import separate_edges
 from rocroller.passes.expansions import expand_elementwise
 from rocroller.passes.fusion.fuse import fuse
 from rocroller.passes.fusion.reductions import restate_reductions
+from rocroller.passes.fusion.temporaries import narrow_temporaries
 from rocroller.passes.grids import flatten_grids
 from rocroller.passes.lanes.kernels import lower_to_lanes
 from rocroller.passes.layouts.assign import assign_layouts
@@ -32,6 +33,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     specialise_strides,
     choose_tiles,
     simplify,
+    narrow_temporaries,
     factor_products,
     align_operands,
     restate_reductions,

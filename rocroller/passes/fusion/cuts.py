@@ -39,7 +39,7 @@ def cuts_around_products(region: Region) -> set[Node]:
                     stale += users[value]
 
     def end_epilogue_before(value: Node) -> None:
-        while value.op is ops.VIEW and value in after_product:
+        while (value.op is ops.VIEW or _widens(value)) and value in after_product:
             value = value.args[0]
         cone, pending = set(), [value]
         while pending:
@@ -71,6 +71,10 @@ def cuts_around_products(region: Region) -> set[Node]:
                 if not marked.isdisjoint(node.args):
                     marked.add(node)
     return cuts
+
+
+def _widens(node: Node) -> bool:
+    return node.op is ops.CAST and node.dtype.itemsize > node.args[0].dtype.itemsize
 
 
 def _keeps_axes_apart(view: Node) -> bool:
