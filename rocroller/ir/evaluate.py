@@ -192,13 +192,28 @@ class Evaluator:
             box = self.box(node.attrs["array"], node.args[0].attrs["arrangement"], first)
             ring[self.host(node.attrs["trip"]) % len(ring)] = box
 
+    def _put(self, node: Node, tile: Array) -> None:
+        first = [self.host(at) for at in node.attrs["index"]]
+        memory, offsets, active = self.box_access(node.attrs["array"], node.args[0].attrs["arrangement"], first)
+        within = tuple(map(slice, tile.shape))
+        memory.store(offsets[within], active[within], tile)
+
+    def _await_puts(self, node: Node, *copy: Array) -> None:
+        pass
+
     def box(self, array: TensorMap, arrangement: Arrangement, first: Sequence[int]) -> Array:
+        memory, offsets, active = self.box_access(array, arrangement, first)
+        return memory.load(offsets, active)
+
+    def box_access(
+        self, array: TensorMap, arrangement: Arrangement, first: Sequence[int]
+    ) -> tuple[Memory, Array, Array]:
         within, itemsize = np.indices(arrangement.shape), array.buffer.dtype.itemsize
         offsets, active = np.full(arrangement.shape, self.host(array.offset)), np.ones(arrangement.shape, bool)
         for axis, (extent, stride) in enumerate(zip(array.extents, (itemsize, *array.strides), strict=True)):
             index = first[axis] + (within[arrangement.order[axis]] if axis < 2 else 0)
             offsets, active = offsets + index * self.host(stride), active & (index < self.host(extent))
-        return self.memories[array.buffer.name].load(offsets // itemsize, active)
+        return self.memories[array.buffer.name], offsets // itemsize, active
 
     def _dot(self, node: Node, a: Array, b: Array, c: Array, *scales: Array) -> Any:
         wide, factors = np.float64 if node.dtype in dtypes.FLOATS else node.dtype, []

@@ -135,6 +135,11 @@ class _Workgroup(Evaluator):
             box = self.box(node.attrs["array"], node.attrs["arrangement"], [int(at[0]) for at in first])
             self.shared.flat.view(box.dtype)[self.offsets(node.attrs["arrangement"], to, box.dtype)] = box
 
+    def _bulk_store(self, node: Node, source: Array, *first: Array) -> None:
+        array, arrangement = node.attrs["array"], node.attrs["arrangement"]
+        memory, offsets, active = self.box_access(array, arrangement, [int(at[0]) for at in first])
+        memory.store(offsets, active, self.in_shared(arrangement, source, array.buffer.dtype))
+
     def _shuffle_xor(self, node: Node, x: Array) -> Any:
         return x[self.lanes ^ node.attrs["mask"]]
 

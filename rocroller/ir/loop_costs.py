@@ -109,14 +109,18 @@ def best_product_tile(
     units, multiply_rate, load_rate, memory_rate = chip
     best, fastest, least = 0, inf, batches * (m + n) * k * itemsize / memory_rate
     for place, (rows, columns) in enumerate(TILES):
-        if rows * columns > largest or (rows % step and rows < m) or (columns % step and columns < n):
+        if (
+            rows * columns > largest
+            or (rows % step and not m <= rows < step)
+            or (columns % step and not n <= columns < step)
+        ):
             continue
         tiles, depth = max(batches * _cdiv(m, rows) * _cdiv(n, columns), 1), depth_of(rows, columns, itemsize)
         trips, cycles = max(_cdiv(k, depth), 1), multiplying_cycles(rows * columns * depth, itemsize, multiply_rate)
         trip = Trip(cycles, (rows + columns) * depth * itemsize, rows * columns * max(itemsize, 4))
-        if tiles * trips * _trip_time(trip, load_rate) / units < fastest:
+        if (work := tiles * trips * _trip_time(trip, load_rate) / units) * 17 / 16 < fastest:
             times = _times(tiles, trips, trip, 1, units, load_rate, memory_rate, least)
-            time = min(times.values()) if may_share else times[0]
+            time = (min(times.values()) if may_share else times[0]) + work / 16  # for when memory bounds all
             time = time if place < len(_COMMON_TILES) else time * _UNCOMMON_FACTOR + _UNCOMMON_CYCLES
             if time < fastest:
                 best, fastest = place, time

@@ -206,6 +206,8 @@ FETCH = _declare("fetch", Effect.WRITES, "trip buffer array index when")  # (rin
 COPY = _declare("copy", Effect.WRITES, "trip buffer offset when piece ends_group")
 RELEASE = _declare("release", Effect.WRITES, "trip when")  # (a loop's first ring): this wave has read those stages
 RECLAIM = _declare("reclaim", Effect.WRITES, "trip when")  # (the same): waits until that trip's stages are free to fill
+PUT = _declare("put", Effect.WRITES, "buffer array index")  # (copy): starts to store it as the box of a TensorMap
+AWAIT_PUTS = _declare("await_puts", Effect.WRITES)  # (any copy): in the wave that puts, until their copies are read
 CLOSE = _declare("close", Effect.WRITES)  # (*rings): nothing more will be fetched
 AWAIT_PRODUCTS = _declare("await_products", Effect.WRITES, "pending")  # all but the latest few deferred DOTs are done
 
@@ -247,6 +249,7 @@ SIGNALS = _declare(
     "signals", Effect.WRITES, "addresses counts is_opening"
 )  # begins or ends their life in shared memory
 BULK_LOAD = _declare("bulk_load", Effect.WRITES, "buffer array arrangement")  # (active, to, signal, *int32 index)
+BULK_STORE = _declare("bulk_store", Effect.WRITES, "buffer array arrangement")  # (from, *int32 index)
 RAISE_SIGNAL = _declare("raise_signal", Effect.WRITES)  # (signal, active): once for each wave
 # (signal, int32 parity of the times that it flipped before). With `active` as well, only the wave that fetches waits.
 AWAIT_SIGNAL = _declare("await_signal", Effect.WRITES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import product
 
@@ -13,7 +13,7 @@ from rocroller.ir.target import GroupScheme
 from rocroller.nvptx.printer import KernelPrinter, braced
 from rocroller.nvptx.targets import TYPE_NAMES, WAVE
 
-OPERATIONS = frozenset({ops.GROUP_MMA, ops.BULK_LOAD})
+OPERATIONS = frozenset({ops.GROUP_MMA, ops.BULK_LOAD, ops.BULK_STORE})
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _UNIT = 16  # bytes: what a matrix descriptor counts in
 
@@ -68,17 +68,34 @@ class AsynchronousPrinter(KernelPrinter):
             self.lines += [form.format(f"[{self.shared}+{address}]", count) for address, count in signals]
             self.lines += ["fence.proxy.async;"] * node.attrs["is_opening"]
 
-    def _bulk_load(self, node: Node) -> None:
+    def panels(self, node: Node, address: Node, index: Sequence[Node]) -> Iterator[tuple[str, str]]:
+        """For each instruction of a copy: its place in shared memory, and its box."""
         array, arrangement = node.attrs["array"], node.attrs["arrangement"]
-        itemsize, (along, *others) = array.buffer.dtype.itemsize, map(self.of, node.args[3:])
+        place, (along, *others) = self.in_shared(address), map(self.of, index)
+        for first in range(0, arrangement.shape[arrangement.order[0]], arrangement.span):
+            self.lines.append(f"add.s32 {(start := self.new('b32'))}, {along}, {first};")
+            offset = first * array.box[1] * array.buffer.dtype.itemsize
+            yield f"[{place}+{offset}]", f"[{self.pointers[array]}, {braced([start, *others])}]"
+
+    def _bulk_load(self, node: Node) -> None:
+        array = node.attrs["array"]
         copy = f"cp.async.bulk.tensor.{len(array.box)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         with self.one_thread(node.args[0]):
-            to, signal = self.in_shared(node.args[1]), self.in_shared(node.args[2])
-            self.lines.append(f"mbarrier.arrive.expect_tx.shared.b64 _, [{signal}], {arrangement.size * itemsize};")
-            for first in range(0, arrangement.shape[arrangement.order[0]], arrangement.span):
-                start, panel = self.new("b32"), f"[{to}+{first * array.box[1] * itemsize}]"
-                self.lines.append(f"add.s32 {start}, {along}, {first};")
-                self.lines.append(f"{copy} {panel}, [{self.pointers[array]}, {braced([start, *others])}], [{signal}];")
+            signal, size = self.in_shared(node.args[2]), node.attrs["arrangement"].size * array.buffer.dtype.itemsize
+            self.lines.append(f"mbarrier.arrive.expect_tx.shared.b64 _, [{signal}], {size};")
+            for panel, box in self.panels(node, node.args[1], node.args[3:]):
+                self.lines.append(f"{copy} {panel}, {box}, [{signal}];")
+
+    def _bulk_store(self, node: Node) -> None:
+        copy = f"cp.async.bulk.tensor.{len(node.attrs['array'].box)}d.global.shared::cta.bulk_group"
+        with self.one_thread():
+            for panel, box in self.panels(node, node.args[0], node.args[1:]):
+                self.lines.append(f"{copy} {box}, {panel};")
+            self.lines.append("cp.async.bulk.commit_group;")
+
+    def _await_puts(self, node: Node) -> None:
+        with self.one_thread():  # the same thread is elected each time
+            self.lines.append("cp.async.bulk.wait_group.read 0;")
 
     def _await_signal(self, node: Node) -> None:
         with self.first_warp(node.args[2]) if node.args[2:] else nullcontext():

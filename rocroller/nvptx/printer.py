@@ -57,6 +57,7 @@ class KernelPrinter:
             else:
                 parameters.append(f"  .param .align 64 .b8 {name}[128]")
                 self.preamble += f"mov.b64 {pointer}, {name};", f"cvta.param.u64 {pointer}, {pointer};"
+                self.preamble.append(f"prefetch.tensormap [{pointer}];")
         self.shared = self.new("b32")
         self.lines.append(f"mov.u32 {self.shared}, lds;")
         self.lines += ["griddepcontrol.wait;"] * starts_early

@@ -14,7 +14,7 @@ def written_by(nodes: Iterable[Node]) -> list[Buffer]:
     """The buffers that the nodes, or any within them, write."""
     written: dict[Buffer, None] = {}
     for node in nodes:
-        if node.op is ops.STORE or node.op is ops.ATOMIC:
+        if node.op in (ops.STORE, ops.ATOMIC, ops.PUT):
             written[node.attrs["buffer"]] = None
         for region in node.regions:
             written.update(dict.fromkeys(written_by(region.body)))

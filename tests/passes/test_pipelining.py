@@ -1,9 +1,17 @@
 """Loops give the same results at any depth of pipeline, however few trips they make."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import rocroller as rr
+from rocroller.ir.config import Config
+from rocroller.ir.evaluate import evaluate
+from rocroller.nvptx.targets import TARGETS
+from rocroller.passes.context import Context
+from rocroller.passes.pipeline import lower
+from tests.frontend.tracing import traced
 from tests.kernels.catalogue import assert_matches, sample, widened
 
 PRODUCTS = {"a@b": lambda a, b: a @ b, "a.T@b.T": lambda a, b: a.T @ b.T}
@@ -52,3 +60,32 @@ def test_what_the_kernel_has_just_stored_is_not_copied_in_the_background(device)
     assert "through registers" in doubled_first.compile(a, b, target="sm_90").explain()
     expected = 2 * widened(a) @ widened(b).T
     assert_matches(doubled_first(a, b), expected)
+
+
+@pytest.mark.parametrize(("m", "k"), [(700, 320), (650, 1096)])
+def test_workgroups_stay_for_tile_after_tile(m, k):
+    """On a chip of three compute units, by the evaluator of lane programs."""
+    a, b, bias = sample((m, k), np.float16), sample((k, 504), np.float16), sample(504, np.float16)
+    program, facts, arguments, trace = traced(lambda a, b, bias: a @ b + bias, a, b, bias)
+    context = Context(replace(TARGETS["sm_90"], compute_units=3), Config(tile=(128, 256, 64), stream_k="off"), facts)
+    lowered = lower(program, context, verify=True)
+    assert "tile after tile" in " ".join(context.notes)
+    assert "bulk_store" in {node.op.name for node in lowered.body.walk()}
+    assert_matches(evaluate(lowered, facts.values, arguments)[trace.result.name], widened(a) @ widened(b) + bias)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(4000, 2504, 328), (4096, 4096, 256), (3000, 3000, 1000)])
+def test_many_tiles_on_cuda(m, n, k):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("torch sees no GPU")
+    a, b = (torch.randint(-2, 3, shape, device="cuda").half() for shape in ((m, k), (k, n)))
+    room = torch.full((m + 8, n + 8), 7.0, device="cuda").half()
+
+    def product(out, a, b):
+        out[...] = a @ b
+
+    rr.kernel(product, tile=(128, 256, 64))(room[:m, :n], a, b)
+    assert torch.equal(room[:m, :n], (a.float() @ b.float()).half())
+    assert (room[m:] == 7).all()
+    assert (room[:, n:] == 7).all()

@@ -97,12 +97,11 @@ class _Sectors:
 
     def __init__(self, groups: int) -> None:
         self._groups = groups
-        self._keys = [np.zeros(0, np.int64)]
+        self._keys: list[Integers] = [np.zeros(0, np.int64)]
         self._fresh = 0
 
     def add(self, sectors: Integers, chosen: NDArray[np.bool_]) -> None:
-        keys: Integers = sectors * self._groups + np.arange(self._groups)[:, None, None]
-        self._keys.append(keys[chosen])
+        self._keys.append((sectors * self._groups + np.arange(self._groups)[:, None, None])[chosen])
         self._fresh += len(self._keys[-1])
         if self._fresh > max(len(self._keys[0]), _SECTORS_BETWEEN_MERGES):
             self._merge()

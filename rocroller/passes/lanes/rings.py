@@ -38,6 +38,12 @@ def start_copy(node: Node, memory: MemoryLowering) -> None:
     )
 
 
+def put(node: Node, memory: MemoryLowering) -> None:
+    (copy,), array = node.args, node.attrs["array"]
+    args = memory.address_of(copy), *(memory.index.value(at, int32) for at in node.attrs["index"])
+    memory.b.emit(ops.BULK_STORE, args, buffer=array.buffer, array=array, arrangement=copy.attrs["arrangement"])
+
+
 def lower(node: Node, memory: MemoryLowering) -> None:
     """Any other operation on rings."""
     b, value, attrs = memory.b, memory.index.value, node.attrs

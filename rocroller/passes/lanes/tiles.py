@@ -145,6 +145,12 @@ class TileLowering:
     def _copy(self, node: Node) -> None:
         rings.start_copy(node, self.memory)
 
+    def _put(self, node: Node) -> None:
+        rings.put(node, self.memory)
+
+    def _await_puts(self, node: Node) -> None:
+        self.b.emit(ops.AWAIT_PUTS)
+
     def _ring(self, node: Node) -> None:
         rings.lower(node, self.memory)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rocroller.ir import ops
 from rocroller.ir.builder import Rewriter
 from rocroller.ir.nodes import Node, Program
+from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import Indices
 from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
@@ -14,6 +15,7 @@ from rocroller.passes.loops import has_loop_through_shared
 from rocroller.passes.pipelining.base import Pipeline
 from rocroller.passes.pipelining.direct import directly
 from rocroller.passes.pipelining.engine import by_engine
+from rocroller.passes.pipelining.puts import put_results
 from rocroller.passes.pipelining.registers import through_registers
 from rocroller.passes.simplify import drop_dead_nodes
 
@@ -28,14 +30,19 @@ def pipeline_loops(program: Program, context: Context) -> Program:
         return program
 
     def pipeline(grid: Node, indices: Indices) -> Node:
+        jobs: list[Pipeline] = []
+        if any(isinstance(node.attrs.get("scheme"), GroupScheme) for node in grid.regions[0].walk()):
+            grid = put_results(grid, indices, context)
+
         class Pipeliner(Rewriter):
             def rule(self, node: Node) -> Node | Sequence[Node]:
                 if node.op is not ops.LOOP:
                     return self.keep(node)
                 loop = node.copy(regions=(self.rewrite_region(node.regions[0]),))
-                job = Pipeline(self, loop, grid, indices, context)
+                jobs.append(job := Pipeline(self, loop, grid, indices, context))
                 return loop.results if job.cones and any(way(job) for way in _WAYS) else self.add(loop)
 
-        return Pipeliner().keep(grid)
+        pipelined = Pipeliner().keep(grid)
+        return next((job.rounds.wrap(pipelined) for job in jobs if job.rounds), pipelined)
 
     return drop_dead_nodes(map_kernels(program, context, pipeline), context)

@@ -16,11 +16,12 @@ from rocroller.passes.aliasing import Aliasing, written_by
 from rocroller.passes.context import Context
 from rocroller.passes.grids import tile_counts
 from rocroller.passes.loops import is_long, trip_of, variables_of
+from rocroller.passes.pipelining.persistence import Rounds
 from rocroller.passes.simplify import as_load
 
 _MOST_SUMS = 0.3  # of the registers, with which a second workgroup still fits
 _ENOUGH_BYTES = 32 << 10  # loaded by a trip of each of a compute unit's workgroups
-_RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
+RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
 
 
 class Pipeline:
@@ -35,6 +36,7 @@ class Pipeline:
         self.stop: Index = loop.attrs["stop"]
         self.step: Index = loop.attrs["step"]
         self.first = len(builder.region.body)  # the place of the first node that is built
+        self.rounds: Rounds | None = None  # if its workgroups are to stay for further tiles
         self.trip = self.variable // self.step
         self.predictable = self._predictable()
         self.cones = {
@@ -71,7 +73,7 @@ class Pipeline:
         """With so many workgroups on a compute unit."""
         fixed = [x for x in self.grid.regions[0].body if x.op is ops.TO_SHARED and x.attrs.get("is_fixed")]
         others: int = sum(x.attrs["shared_bytes"] for x in (*fixed, *self.body.body) if self._stays_shared(x))
-        return (self.context.target.shared_bytes // workgroups - _RESERVED_BYTES - others) // stage_bytes
+        return (self.context.target.shared_bytes // workgroups - RESERVED_BYTES - others) // stage_bytes
 
     def _stays_shared(self, node: Node) -> bool:
         return "shared_bytes" in node.attrs and node not in self.cones
@@ -126,6 +128,10 @@ class Pipeline:
             elif not loaded or node not in loaded:
                 copier.visit(node)
         return [copier.new.get(value, value) for value in self.body.yields]
+
+    def is_first(self) -> bool:
+        """Whether `start_early` would reach the start of the region."""
+        return all(map(_may_be_passed, self.b.region.body[: self.first]))
 
     def start_early(self) -> None:
         """Move what has been built so far ahead of the loads and arithmetic before it, which it does not need."""

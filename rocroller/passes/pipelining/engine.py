@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from rocroller.ir import expr, ops
-from rocroller.ir.expr import Index
+from rocroller.ir.expr import Index, Var
 from rocroller.ir.layouts import Arrangement
 from rocroller.ir.nodes import Node, Region
 from rocroller.ir.plan import TensorMap
 from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import contiguous_axis
+from rocroller.passes.grids import tile_counts
 from rocroller.passes.lanes.rings import SIGNAL_BYTES
 from rocroller.passes.layouts.moves import panelled
-from rocroller.passes.pipelining.base import Pipeline
+from rocroller.passes.pipelining.base import RESERVED_BYTES, Pipeline
+from rocroller.passes.pipelining.persistence import Rounds
 from rocroller.passes.pipelining.tensor_maps import box_of
 from rocroller.passes.simplify import count_uses
 
-_MOST_STAGES = 8
+_MOST_STAGES, _FEWEST_STAYING_STAGES = 8, 3
 
 
 def by_engine(job: Pipeline) -> bool:
@@ -33,35 +35,69 @@ def by_engine(job: Pipeline) -> bool:
     # Two workgroups on a compute unit fill each other's gaps. A product in the background holds on to one more stage.
     is_shared = half >= 2 + bool(deferred) and not job.is_starved(2)
     stages = job.context.config.stages or min(half if is_shared else max(whole, 2), _MOST_STAGES)
+    rounds, trips = None, expr.cdiv(job.stop, step)
+    if deferred and not is_shared and (staying := _stages_if_staying(job, sum(sizes.values()), stages)):
+        rounds = job.rounds = Rounds(job.grid, job.context.target.compute_units, trips)
+        stages, job.trip = staying, job.trip + rounds.first_trip
     rings = {copy: job.ring(copy, box[0], stages, sizes[copy], SIGNAL_BYTES) for copy, box in boxes.items()}
     # Without a product in the background, a stage to spare lets waves drift a trip apart and fill each other's gaps.
     ahead, leader = stages - (bool(deferred) or stages > 2), next(iter(rings.values()))
 
-    def fetch(start: Index, trip: Index) -> None:
+    def fetch(moved: dict[Var, Index], trip: Index, when: Index) -> None:
         for copy, (_, array, first) in boxes.items():
-            index, when = tuple(expr.substitute(at, {variable: start}) for at in first), expr.less(start, job.stop)
+            index = tuple(expr.substitute(at, moved) for at in first)
             b.emit(ops.FETCH, (rings[copy],), trip=trip, buffer=array.buffer, array=array, index=index, when=when)
+
+    def release(trip: Index, when: Index) -> None:
+        b.emit(ops.RELEASE, (leader,), trip=trip, when=when)
 
     def trip(*carried: Node) -> Sequence[Node]:
         yields = job.consume(rings, carried, deferred=deferred)
         if deferred:
             b.emit(ops.AWAIT_PRODUCTS, pending=len(deferred))
-        read, is_read = (job.trip + stages - 1, expr.less(0, variable)) if deferred else (job.trip, 1)
-        b.emit(ops.RELEASE, (leader,), trip=read, when=is_read)
-        b.emit(ops.RECLAIM, (leader,), trip=job.trip + ahead, when=expr.less(variable + ahead * step, job.stop))
-        fetch(variable + ahead * step, job.trip + ahead)
+        release(*((job.trip + stages - 1, expr.less(0, variable)) if deferred else (job.trip, 1)))
+        start = variable + ahead * step
+        moved, when = {variable: start}, expr.less(start, job.stop)
+        if rounds:  # past the end are the next tile's first trips
+            moved = {variable: expr.select(when, start, start - trips * step), **rounds.of_next_if(expr.not_(when))}
+            when = expr.any_of([when, rounds.has_next])
+        b.emit(ops.RECLAIM, (leader,), trip=job.trip + ahead, when=when)
+        fetch(moved, job.trip + ahead, when)
         return yields
 
     for number in range(ahead):
-        fetch(number * step, number)
+        fetch({variable: number * step}, number, expr.less(number * step, job.stop))
     job.start_early()
     job.barrier()
     job.finish(job.loop.args, b.record(job.body.params, trip))
     if deferred:
         b.emit(ops.AWAIT_PRODUCTS, pending=0)
+    if rounds:
+        release(rounds.first_trip + trips + stages - 1, 1)
     b.emit(ops.CLOSE, list(rings.values()))
-    job.note(f"the copy engine fills {stages} stages.")
+    job.note(f"the copy engine fills {stages} stages{', for tile after tile' * bool(rounds)}.")
     return True
+
+
+def _stages_if_staying(job: Pipeline, stage_bytes: int, usual: int) -> int | None:
+    """If workgroups should stay for further tiles: the stages that fit beside all else that uses shared memory."""
+    grid, facts, body = job.grid, job.context.facts, job.grid.regions[0].body
+    loops = [node for node in grid.regions[0].walk() if node.op is ops.LOOP or node.op is ops.WHILE]
+    if len(loops) > 1 or loops[0] not in body or not facts.is_host(job.stop) or not job.is_first():
+        return None
+    others = sum(
+        node.attrs.get("shared_bytes", 0) for top in body if top is not loops[0] for node in Region(body=[top]).walk()
+    )
+    stages = min((job.context.target.shared_bytes - RESERVED_BYTES - others) // stage_bytes, usual)
+    if stages < (job.context.config.stages or _FEWEST_STAYING_STAGES):
+        return None
+    tiles, units = expr.product(tile_counts(grid)), job.context.target.compute_units
+    needs = [
+        expr.less(stages * job.step, job.stop),
+        *(expr.less(x, 2**30) for x in (tiles * job.stop // units, *grid.attrs["stops"])),
+    ]
+    stays = facts.prefers(expr.less(units, tiles), "there are more tiles than compute units")
+    return stages if stays and facts.holds(expr.all_of(needs), "a product's loop is longer than its pipeline") else None
 
 
 def _box(job: Pipeline, copy: Node, load: Node) -> tuple[Arrangement, TensorMap, tuple[Index, ...]] | None:

@@ -22,16 +22,16 @@ class _Axis(NamedTuple):
 
 
 def box_of(
-    load: Node, arrangement: Arrangement, loop: Node, indices: Indices
+    load: Node, arrangement: Arrangement, loop: Node | None, indices: Indices
 ) -> tuple[TensorMap, tuple[Index, ...]] | None:
-    """The array that a loop's two-axis load is a box of, and the box's first index in it."""
+    """The array that a two-axis access is a box of, and the box's first index in it."""
     facts, buffer, offset = indices.facts, load.attrs["buffer"], load.attrs["offset"]
     itemsize, rows = buffer.dtype.itemsize, arrangement.shape[arrangement.order[1]]
-    strides = [expr.slope(offset, expr.position(axis)) for axis in arrangement.order]
+    strides = [expr.slope(offset, expr.position(axis)) for axis in arrangement.order[:2]]
     if load.attrs["when"] != 1 or strides[0] != 1 or strides[1] is None or rows > _LONGEST_BOX:
         return None
-    rest, axes = expr.substitute(offset, dict.fromkeys(expr.positions(2), 0)), []
-    for axis, stride in zip(arrangement.order, (1, strides[1]), strict=True):
+    rest, axes = expr.substitute(offset, dict.fromkeys(expr.positions(len(load.shape)), 0)), []
+    for axis, stride in zip(arrangement.order[:2], (1, strides[1]), strict=True):
         if isinstance(size := load.shape[axis], int):
             axes.append(_whole_tiles(stride, _by_stride(rest, indices).get(stride, 0), size, indices))
         else:
@@ -76,12 +76,12 @@ def _by_stride(x: Index, indices: Indices) -> dict[Index, Index]:
     return groups
 
 
-def _room(size: Index, loop: Node, indices: Indices) -> Index:
+def _room(size: Index, loop: Node | None, indices: Indices) -> Index:
     """What is left of an axis from a tile's start, as far as it cuts the tile short."""
     if type(size) is not Call or size.function != "min" or size.hi not in size.args:
         return size
     room: Index = size.args[size.args[0] == size.hi]
-    if room != loop.attrs["stop"] - loop.attrs["variable"] or size.hi != loop.attrs["step"]:
+    if loop is None or room != loop.attrs["stop"] - loop.attrs["variable"] or size.hi != loop.attrs["step"]:
         return room
     # A loop that stops at the nearer of two bounds is never cut short by one that lies between tiles.
     for atoms, coefficient in expr.terms_of(room).items():
