@@ -12,6 +12,7 @@ from rocroller.ir.errors import describe
 from rocroller.ir.limits import MOST_STAGES
 
 Scheduler = Literal["sequential", "round_robin", "random", "cooperative", "priority"]
+Route = Literal["shared", "registers"]
 StreamK = Literal["off", "standard", "two_tile", "two_tile_dp_first"]
 Accuracy = Literal["exact", "fast"]
 LARGEST_WORKGROUP = 1024
@@ -26,6 +27,7 @@ class Config:
     tile: int | tuple[int, ...] | None = None  # the array level's tile; (m, n, k) for a product
     workgroup: int | tuple[int, ...] | None = None  # workitems, in up to three dimensions
     stages: int | None = None  # how many trips' loads a loop has in flight, the current one included
+    operands: tuple[Route, Route] | None = None  # how a product's operands reach the waves
     stream_k: StreamK | None = None
     workgroups: int | None = None  # that share Stream-K's work
     scheduler: Scheduler | None = None
@@ -50,6 +52,12 @@ class Config:
         if len(self.workgroup_shape) > 3 or prod(self.workgroup_shape) > LARGEST_WORKGROUP:
             limit = f"at most 3 dimensions and {LARGEST_WORKGROUP} workitems"
             raise ValueError(describe(f"A workgroup has {limit}, not {self.workgroup}."))
+        if self.operands is not None:
+            routes = tuple(self.operands) if isinstance(self.operands, (tuple, list)) else ()
+            if len(routes) != 2 or not all(route in get_args(Route) for route in routes):
+                cause = f"The option operands is a pair, each 'shared' or 'registers', not {self.operands!r}."
+                raise ValueError(describe(cause))
+            object.__setattr__(self, "operands", routes)
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 listed = ", ".join(map(repr, choices))

@@ -24,7 +24,9 @@ def results_of(functions, x, y):
 
 
 @pytest.mark.parametrize("dtype", [dtypes.bool_, *INTEGERS], ids=str)
-def test_integer_ufuncs(dtype):
+def test_integer_ufuncs(dtype, device):
+    if dtype.itemsize == 8 and device.endswith(("gfx90a", "gfx942" if dtype == dtypes.uint64 else "gfx950")):
+        pytest.skip("LLVM is slow over these long kernels, which are the same on each AMD target")
     x, y = (arg[-1500:] for arg in samples(dtype, dtype, count=500))
     for name, args, result in results_of([ufunc.__name__ for ufunc in UFUNCS if has_loop(ufunc, dtype)], x, y):
         defined = args[-1] >= (name == "reciprocal") if name in ("power", "reciprocal") else slice(None)

@@ -148,6 +148,10 @@ class LayoutChoice:
             self.schemes[node] = scheme
             if node in self.groups:
                 self.spread(self.groups[node], scheme.d)
+            fragments = (scheme.a, scheme.b) if isinstance(scheme, Scheme) else (scheme.a,)  # a group's b is shared
+            for operand, layout, route in zip((a, b), fragments, self.context.config.operands or (), strict=False):
+                if route == "registers" and operand in self.groups:
+                    self.spread(self.groups[operand], layout)
             transposes = any(read.itemsize == a.dtype.itemsize > 1 for read in self.target.shared_reads)
             if isinstance(scheme, Scheme) and not transposes:
                 run = max(_SUMMED_RUN_BYTES // a.dtype.itemsize, 1)

@@ -15,6 +15,7 @@ from rocroller.passes.loops import has_loop_through_shared
 from rocroller.passes.pipelining.base import Pipeline
 from rocroller.passes.pipelining.direct import directly
 from rocroller.passes.pipelining.engine import by_engine
+from rocroller.passes.pipelining.fragments import with_fragments_ahead
 from rocroller.passes.pipelining.puts import put_results
 from rocroller.passes.pipelining.registers import through_registers
 from rocroller.passes.simplify import drop_dead_nodes
@@ -24,7 +25,7 @@ _WAYS = (by_engine, directly, through_registers)  # each says whether it could
 
 def pipeline_loops(program: Program, context: Context) -> Program:
     """Fill rings in shared memory ahead of their use, in the best way that the target and the operands allow."""
-    if context.config.stages == 1 or not has_loop_through_shared(program):
+    if context.config.stages == 1 or not (context.config.operands or has_loop_through_shared(program)):
         return program
     if context.config.stages is None and not context.may_spend():
         return program
@@ -39,8 +40,12 @@ def pipeline_loops(program: Program, context: Context) -> Program:
                 if node.op is not ops.LOOP:
                     return self.keep(node)
                 loop = node.copy(regions=(self.rewrite_region(node.regions[0]),))
+                if context.config.operands:
+                    loop = with_fragments_ahead(Pipeline(self, loop, grid, indices, context))
                 jobs.append(job := Pipeline(self, loop, grid, indices, context))
-                return loop.results if job.cones and any(way(job) for way in _WAYS) else self.add(loop)
+                if not (job.cones and any(way(job) for way in _WAYS)):
+                    self.add(loop)
+                return loop.results[: len(node.results)]
 
         pipelined = Pipeliner().keep(grid)
         return next((job.rounds.wrap(pipelined) for job in jobs if job.rounds), pipelined)

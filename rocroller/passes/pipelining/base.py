@@ -109,14 +109,13 @@ class Pipeline:
         self,
         rings: Mapping[Node, Node],
         carried: Sequence[Node],
-        loaded: Mapping[Node, Node] | None = None,
         deferred: Sequence[Node] = (),
         copier: Rewriter | None = None,
     ) -> list[Node]:
-        """The loop's body, with its copies read from rings and some loads already made. Gives what it yields."""
+        """The loop's body, with its copies read from rings. Gives what it yields."""
         copier = copier or Rewriter()
         copier.region = self.b.region
-        copier.new.update([*zip(self.body.params, carried, strict=True), *(loaded or {}).items()])
+        copier.new.update(zip(self.body.params, carried, strict=True))
         for node in self.body.body:
             if node in rings:
                 attrs = {"trip": self.trip, "arrangement": rings[node].attrs["arrangement"]}
@@ -125,7 +124,7 @@ class Pipeline:
             elif node in deferred:
                 copier.visit(marked := node.with_attrs(is_deferred=True))
                 copier.new[node] = copier.new[marked]
-            elif not loaded or node not in loaded:
+            else:
                 copier.visit(node)
         return [copier.new.get(value, value) for value in self.body.yields]
 
