@@ -89,10 +89,16 @@ class Builder:
             self.region = outer
 
     def loop(
-        self, variable: Var, stop: Index, step: Index, initial: Sequence[Node], body: Callable[..., Sequence[Node]]
+        self,
+        variable: Var,
+        stop: Index,
+        step: Index,
+        initial: Sequence[Node],
+        body: Callable[..., Sequence[Node]],
+        **hints: Any,
     ) -> tuple[Node, ...]:
-        region = self.record(parameters_like(initial), body)
-        return self.nest(ops.LOOP, initial, [region], parameters_like(initial), variable=variable, stop=stop, step=step)
+        region, attrs = self.record(parameters_like(initial), body), {"variable": variable, "stop": stop, "step": step}
+        return self.nest(ops.LOOP, initial, [region], parameters_like(initial), **attrs, **hints)
 
     def reduce(
         self, values: Sequence[Node], axes: tuple[int, ...], combine: Region, identity: tuple[float, ...] | None

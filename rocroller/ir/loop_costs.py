@@ -101,13 +101,14 @@ def best_sharing(tiles: int, trips: int, multiplying: int, loaded: int, summed: 
     return min(times, key=times.__getitem__)
 
 
-@lru_cache(maxsize=1024)
-def best_product_tile(
+def product_times(
     m: int, n: int, k: int, batches: int, itemsize: int, largest: int, step: int, may_share: int, *chip: int
-) -> int:
-    """The fastest tile's place in TILES. `largest` bounds its area. A side that repeats is a multiple of `step`."""
+) -> dict[int, float]:
+    """By place in TILES, for those within sight of the fastest.
+
+    `largest` bounds a tile's area, and a side that repeats is a multiple of `step`."""
     units, multiply_rate, load_rate, memory_rate = chip
-    best, fastest, least = 0, inf, batches * (m + n) * k * itemsize / memory_rate
+    found, fastest, least = {}, inf, batches * (m + n) * k * itemsize / memory_rate
     for place, (rows, columns) in enumerate(TILES):
         if (
             rows * columns > largest
@@ -118,10 +119,15 @@ def best_product_tile(
         tiles, depth = max(batches * _cdiv(m, rows) * _cdiv(n, columns), 1), depth_of(rows, columns, itemsize)
         trips, cycles = max(_cdiv(k, depth), 1), multiplying_cycles(rows * columns * depth, itemsize, multiply_rate)
         trip = Trip(cycles, (rows + columns) * depth * itemsize, rows * columns * max(itemsize, 4))
-        if (work := tiles * trips * _trip_time(trip, load_rate) / units) * 17 / 16 < fastest:
+        if (work := tiles * trips * _trip_time(trip, load_rate) / units) < fastest:
             times = _times(tiles, trips, trip, 1, units, load_rate, memory_rate, least)
             time = (min(times.values()) if may_share else times[0]) + work / 16  # for when memory bounds all
-            time = time if place < len(_COMMON_TILES) else time * _UNCOMMON_FACTOR + _UNCOMMON_CYCLES
-            if time < fastest:
-                best, fastest = place, time
-    return best
+            found[place] = time if place < len(_COMMON_TILES) else time * _UNCOMMON_FACTOR + _UNCOMMON_CYCLES
+            fastest = min(fastest, found[place])
+    return found
+
+
+@lru_cache(maxsize=1024)
+def best_product_tile(*problem: int) -> int:
+    times = product_times(*problem)
+    return min(times, key=times.__getitem__)

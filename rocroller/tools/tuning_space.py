@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
+from math import prod
 from typing import Any
 
 from rocroller.compiler import targets
 from rocroller.compiler.lowering import Request
 from rocroller.ir import expr, ops
-from rocroller.ir.expr import cdiv, evaluate
+from rocroller.ir.expr import evaluate
+from rocroller.ir.loop_costs import TILES, product_times
 from rocroller.ir.nodes import Node
 
 type Options = dict[str, Any]
 type Round = Callable[[Options], list[Options]]
 
-_SIDES = (16, 32, 64, 128, 256)
-_MOST_ACCUMULATOR_WORDS = 256 * 128
 _TILES_TRIED = 6
 _DEPTH_BYTES, _OTHER_DEPTH_BYTES = 128, (64, 256)
-_LOADS_PER_PRODUCT = 48  # what fetching one row of an operand costs, in elements of the result
 _STREAMING_TILES = (512, 1024, 2048, 4096, 8192)
 _CHOICES = {"workgroup": (128, 256, 512), "stages": (1, 2, 3, 4)}
 _SCHEDULERS = ("priority", "cooperative", "round_robin")
@@ -39,21 +37,20 @@ def rounds(request: Request) -> Iterator[Round]:
     elif config.tile is None and any(node.op is ops.STORE for node in nodes):
         is_reduced = any(node.op in (ops.REDUCE, ops.SCAN) for node in nodes)  # then a tile counts whole rows
         yield lambda best: [{"tile": tile} for tile in ((1, 4, 16) if is_reduced else _STREAMING_TILES)]
-    choices = _CHOICES | ({"scheduler": _SCHEDULERS} if targets.is_amd(request.target) else {})
+    choices: dict[str, tuple[Any, ...]] = _CHOICES | (
+        {"scheduler": _SCHEDULERS} if targets.is_amd(request.target) else {}
+    )
+    choices |= {"stream_k": ("off", "two_tile")} if products else {}
     for name, values in choices.items():
         if getattr(config, name) is None:
             yield lambda best, name=name, values=values: [{name: value} for value in values]  # type: ignore[misc]
 
 
 def _product_tiles(product: Node, request: Request) -> list[tuple[int, int]]:
-    """The few that a rough model likes best: the busiest compute unit's tiles, times one's products and loads."""
-    m, n = (max(evaluate(size, request.values), 1) for size in product.shape[-2:])
-    batches = max(evaluate(expr.product(product.shape), request.values) // (m * n), 1)
-
-    def cost(tile: tuple[int, int]) -> Any:
-        rows, columns = tile
-        turns = cdiv(batches * cdiv(m, rows) * cdiv(n, columns), request.target.compute_units)
-        return turns * (rows * columns + _LOADS_PER_PRODUCT * (rows + columns))
-
-    most = _MOST_ACCUMULATOR_WORDS * 4 // product.dtype.itemsize
-    return sorted((t for t in itertools.product(_SIDES, _SIDES) if t[0] * t[1] <= most), key=cost)[:_TILES_TRIED]
+    """The few that the compiler's model likes best."""
+    target, (*batches, m, n) = request.target, (evaluate(size, request.values) for size in product.shape)
+    k, itemsize = evaluate(product.args[0].shape[-1], request.values), product.args[0].dtype.itemsize
+    largest = target.unit_registers // 2 // max(itemsize // 2, 1)
+    step = max((row.rows for row in target.group_instructions), default=1)
+    times = product_times(m, n, k, prod(batches), itemsize, largest, step, 1, target.compute_units, *target.rates)
+    return [TILES[place] for place in sorted(times, key=times.__getitem__)[:_TILES_TRIED]]

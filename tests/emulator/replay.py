@@ -17,7 +17,7 @@ from rocroller.emulator.instructions.addressing import Route, Space, by_field, r
 from rocroller.emulator.instructions.operands import Context, numbers
 from rocroller.emulator.launch import Launch
 from rocroller.emulator.program import Program
-from rocroller.emulator.waves import LANE, any_within
+from rocroller.emulator.waves import LANE
 
 _FOR_EVER = 1 << 30
 
@@ -52,8 +52,8 @@ class _Recording(Program):
                 size = max(access_bytes(row), 4)
                 at = waves.bits[M0.first] + instruction.modifier("offset") + LANE * (16 if size > 4 else 4)
                 routes.append(("store", Route(Space.LDS, at.astype(np.int64), waves.lanes, size)))
-            elif row.unit is Unit.LDS and kind == "store" and _rewrites(batch, instruction, routes):
-                routes = [("rewrite", route) for _, route in routes]
+            elif row.unit is Unit.LDS and kind == "store":
+                routes = [part for _, route in routes for part in _stores_and_rewrites(batch, instruction, route)]
             groups = list(zip(*batch.group_ids.tolist(), strict=True))
             for group, wave, _ in np.argwhere(_everywhere(waves.running, (*shape[:2], 1))).tolist():
                 path = self.paths[groups[group]][wave]
@@ -68,14 +68,14 @@ class _Recording(Program):
         return record
 
 
-def _rewrites(batch, instruction, routes):
-    fields = by_field(instruction)
+def _stores_and_rewrites(batch, instruction, route):
+    """The lanes that change LDS, and those that store what is there already."""
+    fields, (_, at, mask, size, first) = by_field(instruction), route
     data = [batch.waves.bits[number] for number in numbers([fields["data"], fields.get("data1")])]
-    for _, (_, at, mask, size, first) in routes:
-        for (present, doubt), bits in zip(batch.lds.memory.load(at, size, mask), data[first:], strict=False):
-            if doubt is not None or any_within(present != bits, mask):
-                return False
-    return True
+    active, changes = _everywhere(mask, batch.waves.shape), np.False_
+    for (present, doubt), bits in zip(batch.lds.memory.load(at, size, mask), data[first:], strict=False):
+        changes = changes | (present != bits) | (doubt is not None and doubt != 0)
+    return [("store", route._replace(mask=active & changes)), ("rewrite", route._replace(mask=active & ~changes))]
 
 
 def _everywhere(mask, shape):

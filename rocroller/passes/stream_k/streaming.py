@@ -167,7 +167,10 @@ class _Streamer:
         self.copy(copier, before)
         initial = [self.initial(copier.new[x], start) for x in loop.args]
         own_stop = expr.minimum(length, stop - start)
-        sums = b.loop(variable, own_stop, step, initial, lambda *x: _inlined(copier, b, loop.regions[0], x))
+        usual = stop * shares.tiles // expr.maximum(shares.workgroups, 1)
+        sums = b.loop(
+            variable, own_stop, step, initial, lambda *x: _inlined(copier, b, loop.regions[0], x), usual_stop=usual
+        )
         copier.new.update(zip(loop.results, sums, strict=True))
 
         def leave_sums() -> None:
