@@ -194,17 +194,19 @@ class Arrangement:
     """A tile in shared memory: rows along the first axis of `order`, cut into chunks that a swizzle permutes.
 
     The place of a chunk in row r is xored with r // period % phases, for each of the periods. A swizzled tile is
-    stored in panels, each of them `phases` chunks wide."""
+    stored in panels, each of them `phases` chunks wide. Where that is only half of the banks, a row can change to the
+    other half too: its place is xored with r // swap % 2."""
 
     shape: tuple[int, ...]
     order: tuple[int, ...]  # the axes, fastest first
     chunk: int = 1
     phases: int = 1
     periods: tuple[int, ...] = ()
+    swap: int = 0  # even, or 0 for none
 
     def __repr__(self) -> str:
         swizzle = f" xor({self.chunk}x{self.phases} by {list(self.periods)})" if self.periods else ""
-        return f"{list(self.shape)} order{list(self.order)}{swizzle}"
+        return f"{list(self.shape)} order{list(self.order)}{swizzle}{f' swap({self.swap})' * bool(self.swap)}"
 
     @property
     def span(self) -> int:
@@ -220,7 +222,9 @@ class Arrangement:
         for n, period in enumerate(self.periods):
             edges.append(Split(("row",), (f"repeat{n}", f"phase{n}", f"cycle{n}"), (period, self.phases, 1)))
             edges.append(Xor((f"place{n}", f"phase{n}"), (f"place{n + 1}",)))
-        digits = "item", f"place{len(self.periods)}", "row", "panel"
+        if self.swap:
+            edges += Split(("row",), ("near", "side", "far"), (self.swap, 2, 1)), Xor(("row", "side"), ("swapped",))
+        digits = "item", f"place{len(self.periods)}", "swapped" if self.swap else "row", "panel"
         edges.append(Merge(digits, ("offset",), (1, self.chunk, span, self.size // length * span)))
         return CoordinateGraph(tuple(edges), ("offset",))
 
@@ -243,6 +247,7 @@ class Arrangement:
         if self.periods:
             rows, place = self.size // length, offset // self.chunk % self.phases
             row = offset // self.span % rows
+            row = row ^ row // self.swap % 2 if self.swap else row
             for period in self.periods:
                 place ^= row // period % self.phases
             along = offset % self.chunk + place * self.chunk + offset // (self.span * rows) * self.span

@@ -185,6 +185,9 @@ def _swizzles(plain: Arrangement, itemsize: int, row_bytes: int, vector: int) ->
         phases = gcd(length // chunk, row_bytes // (chunk * itemsize)) if length % chunk == 0 else 1
         for chosen in combinations(periods, count) if phases > 1 else ():
             yield Arrangement(plain.shape, plain.order, chunk, phases, chosen)
+        if (count, chunk) == (1, vector) and phases > 1 and phases * chunk * itemsize < row_bytes:
+            for swap in (2, 4) if rows % 8 == 0 else ():  # for lanes whose rows are this far apart
+                yield Arrangement(plain.shape, plain.order, chunk, phases, (2 * swap,), swap)
 
 
 def panelled(sizes: Sequence[int], along: int, itemsize: int, unit: int = 0) -> Arrangement:

@@ -17,6 +17,7 @@ from rocroller.passes.accesses import VECTOR_BYTES
 _SEGMENT = 32  # adjacent elements that neighbouring lanes should cover, for whole memory transactions
 _LINE_VECTORS = 8
 _RESULT_RUN = 8  # adjacent results that a lane should hold, for one wide store
+_SCALES_IN_WORD = 4
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -191,20 +192,21 @@ def product_scheme(
     result_run = _RESULT_RUN if operand.itemsize < 4 else VECTOR_BYTES // dtypes.accumulator_of(operand).itemsize
     cooperative &= instruction is not None
     widen_k = 1 if cooperative else gcd(repeats_k, max(VECTOR_BYTES // operand.itemsize // run_k, 1))
-    if operands.has_scales:  # blocks stay whole, and a lane's scales for two steps are adjacent
-        run_k, widen_k = SCALE_BLOCK, gcd(repeats_k, 2)
     transposing = across[1] and transposes
     widen_n = 1 if cooperative or transposing else gcd(repeats_n, max(result_run // run_n, 1))
+    widen_m = 1
+    if operands.has_scales:  # blocks stay whole, and a lane takes adjacent rows, whose scales then share a word
+        widen_k, run_n, widen_m, widen_n = 1, 1, gcd(repeats_m, _SCALES_IN_WORD), gcd(repeats_n, _SCALES_IN_WORD)
 
     def tiled(one: Layout, roles: str) -> Layout:
         slots, lanes = list(one.slots), list(one.threads)
         repeated: dict[str, list[Digit]] = {}
         for axis, role in enumerate(roles):
             at, factor, count, size = {
-                "m": (1, 1, repeats_m, unit[0]),
+                "m": (1, widen_m, repeats_m, unit[0]),
                 "n": (run_n, widen_n, repeats_n, unit[1]),
                 "k": (run_k, widen_k, repeats_k, unit[2]),
-                "s": (1, widen_k, repeats_k, unit[2] // SCALE_BLOCK),
+                "s": (1, 1, repeats_k, unit[2] // SCALE_BLOCK),
             }[role]
             slots, lanes = _opened(slots, axis, at, factor), _opened(lanes, axis, at, factor)
             repeated[role] = [Digit(axis, factor, at), Digit(axis, count // factor, size * factor)]

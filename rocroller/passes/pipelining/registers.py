@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import substituting
@@ -11,6 +12,8 @@ from rocroller.ir.dtypes import bool_
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Node, Region, parameters_like
 from rocroller.passes.pipelining.base import Pipeline
+
+_SMALL_SHARE = 8  # a load is small beside one of this many times its bytes
 
 
 def through_registers(job: Pipeline) -> bool:
@@ -21,8 +24,9 @@ def through_registers(job: Pipeline) -> bool:
     loads = [node for node in needed if node.op is ops.LOAD]
     rings = {copy: job.ring(copy, copy.attrs["arrangement"], 1, copy.attrs["shared_bytes"]) for copy in job.cones}
     # A compute unit can await only so many bytes, so half of the loads are made as the next trip begins.
-    early = loads[: -(-len(loads) // 2)] if ahead == 1 else loads
-    late = loads[len(early) :]
+    late = _later_half(loads) if ahead == 1 else []
+    early = [node for node in loads if node not in late]
+    loads = early + late
 
     def load(start: Index, nodes: Sequence[Node]) -> list[Node]:
         return [b.add(job.of_trip(node, start)) for node in nodes]
@@ -85,6 +89,13 @@ def through_registers(job: Pipeline) -> bool:
             ops.BRANCH, [is_made], arms, job.loop.results if later == ahead - 2 else parameters_like(carried)
         )
     return True
+
+
+def _later_half(loads: Sequence[Node]) -> list[Node]:
+    """Small loads, such as those of scales, do not count."""
+    sizes = {node: prod(node.sizes) * node.dtype.itemsize for node in loads}
+    large = [node for node in loads if sizes[node] * _SMALL_SHARE > max(sizes.values())]
+    return large[-(-len(large) // 2) :]
 
 
 def _stages(job: Pipeline) -> int:
