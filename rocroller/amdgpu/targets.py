@@ -132,7 +132,10 @@ _GFX950 = replace(
         8: BankPhases(64, lanes_in_runs(WAVE, 32)),
         16: BankPhases(64, _in_fours((0, 12, 20, 24), (4, 8, 16, 28))),
     },
-    casts=BASE_CASTS | _float8_casts(dtypes.OCP_FLOAT8) | {(dtypes.float32, dtypes.bfloat16)},
+    casts=BASE_CASTS
+    | _float8_casts(dtypes.OCP_FLOAT8)
+    | {(dtypes.float32, dtypes.bfloat16)}
+    | {(narrow, dtypes.float32) for narrow in (dtypes.float4_e2m1fn, dtypes.float8_e8m0fnu)},
 )
 
 TARGETS: dict[str, Target] = {target.name: target for target in (_GFX90A, _GFX942, _GFX950)}

@@ -22,14 +22,16 @@ def align_operands(program: Program, context: Context) -> Program:
     """Give each misaligned operand of a large array-level product a padded copy."""
     if not any(node.op is ops.DOT for node in program.body.body):
         return program
-    aligner = _Aligner(context)
+    aligner = Aligner(context)
     aligned = aligner.run(program)
     if not aligner.buffers:
         return program
     return drop_dead_nodes(replace(aligned, buffers=(*program.buffers, *aligner.buffers)), context)
 
 
-class _Aligner(Rewriter):
+class Aligner(Rewriter):
+    stem = "aligned"  # of its temporaries' names
+
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.context, self.facts = context, context.facts
@@ -54,7 +56,7 @@ class _Aligner(Rewriter):
         load, facts = as_load(operand), self.facts
         if load is None or load.args or not facts.is_host(work):
             return operand
-        rank, itemsize = len(load.shape), load.dtype.itemsize
+        rank = len(load.shape)
         along = contiguous_axis(load.attrs["offset"], load.shape)
         along = rank - 1 if along is None or along < rank - 2 else along
         if (
@@ -69,18 +71,26 @@ class _Aligner(Rewriter):
         ]
         if not facts.prefers(expr.all_of(pays), "a large product has an operand whose rows are not aligned"):
             return operand
+        self.context.notes.append(f"{self.line}: copies {load.attrs['buffer'].label} first, to align its rows.")
+        return self.copied(operand, along)
+
+    def copied(self, operand: Node, along: int) -> Node:
+        """A value by way of a temporary whose rows lie along an axis, and are padded with zeros."""
+        rank, itemsize = len(operand.shape), operand.dtype.itemsize
         order = [axis for axis in range(rank) if axis != along] + [along]
-        padded = [*load.shape]
-        padded[along] = expr.cdiv(load.shape[along], _ROW_BYTES // itemsize) * (_ROW_BYTES // itemsize)
+        padded = [*operand.shape]
+        padded[along] = expr.cdiv(operand.shape[along], _ROW_BYTES // itemsize) * (_ROW_BYTES // itemsize)
         shape = tuple(padded[axis] for axis in order)
-        buffer = Buffer.allocated(f"aligned{len(self.buffers)}", Role.TEMPORARY, load.dtype, shape)
+        buffer = Buffer.allocated(f"{self.stem}{len(self.buffers)}", Role.TEMPORARY, operand.dtype, shape)
         self.buffers.append(buffer := replace(buffer, ends_in_zeros=True))
         offset = expr.total(expr.position(axis) * stride for axis, stride in zip(order, buffer.strides, strict=True))
-        is_real = expr.less(expr.position(along), load.shape[along])
+        if self.facts.holds(expr.equal(padded[along], operand.shape[along]), "the rows are whole cache lines"):
+            self.store(buffer, operand, offset)
+            return self.load(buffer, operand.shape, offset)
+        is_real = expr.less(expr.position(along), operand.shape[along])
         widened = self.view(operand, tuple(padded), expr.positions(rank), is_real)
         self.store(buffer, self.apply(ops.WHERE, self.number(is_real, bool_, widened.shape), widened, 0), offset)
-        self.context.notes.append(f"{self.line}: copies {load.attrs['buffer'].label} first, to align its rows.")
-        return self.load(buffer, load.shape, offset)
+        return self.load(buffer, operand.shape, offset)
 
     def is_aligned(self, load: Node, along: int) -> Index:
         offset, itemsize, at = load.attrs["offset"], load.dtype.itemsize, expr.positions(len(load.shape))

@@ -17,6 +17,7 @@ from rocroller.passes.lanes.kernels import lower_to_lanes
 from rocroller.passes.layouts.assign import assign_layouts
 from rocroller.passes.loops import drop_ragged_trips, hoist_invariants, merge_loops
 from rocroller.passes.narrow.compact import compact_loads
+from rocroller.passes.narrow.copies import arrange_operands
 from rocroller.passes.narrow.products import factor_products, match_products
 from rocroller.passes.operands import align_operands
 from rocroller.passes.pipelining import pipeline_loops
@@ -35,6 +36,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     simplify,
     narrow_temporaries,
     factor_products,
+    arrange_operands,
     align_operands,
     restate_reductions,
     fuse,

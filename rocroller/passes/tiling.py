@@ -64,8 +64,9 @@ def product_tile(
     plan = expr.call("best_product_tile", *known, itemsize, max(largest, _SCALAR_AREA), step, may_share, *chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
-    rows, columns = TILES[choice]
-    depth = gcd(depth_of(rows, columns, itemsize) * form.packing, form.block) if is_native else _SCALAR_DEPTH
+    rows, columns = map(max, TILES[choice], form.least)
+    deeper = 2 if max(form.least) > 1 and min(rows, columns) == 16 else form.packing  # lines of packed weights
+    depth = gcd(depth_of(rows, columns, itemsize) * deeper, form.block) if is_native else _SCALAR_DEPTH
     is_crowded = 3 * (rows + columns) * depth * itemsize > target.shared_bytes
     if (
         is_crowded

@@ -8,6 +8,7 @@ import pytest
 
 import rocroller as rr
 from rocroller.ir import dtypes
+from rocroller.passes.narrow import copies
 from tests.narrow.formats import any_scales, any_values, assert_product, packed_bytes, scaled
 
 E4M3, E5M2, E8M0 = dtypes.float8_e4m3fn, dtypes.float8_e5m2, dtypes.float8_e8m0fnu
@@ -209,3 +210,28 @@ def _short_of_scales(x, s):
 def test_bad_scales_are_refused_with_the_shape_expected(function, error, message):
     with pytest.raises(error, match=message):
         rr.kernel(function)(any_values(E4M3, (6, 128)), any_scales(E8M0, (6, 4)))
+
+
+@pytest.mark.parametrize("depth", [256, 72])
+def test_a_large_product_arranges_its_operands_first(monkeypatch, depth):
+    for name in ("_LEAST_WORK", "_LEAST_REUSE"):
+        monkeypatch.setattr(copies, name, 1)
+    left, right = Operand(E2M1, E8M0, packs=False), Operand(E2M3, E8M0)
+    (a, a_meaning), (b, b_meaning) = left.make((70, depth), 1), right.make((67, depth), 2)
+    kernel = rr.kernel(lambda a, b: left.read(*a) @ right.read(*b).T)
+    with rr.device("emulator:gfx950"):
+        assert_product(kernel(a, b), a_meaning, b_meaning)
+        notes = kernel.compile(a, b).explain()
+    assert (notes.count("transposes an operand's scales"), notes.count("packs an operand")) == (2, 1 + (depth == 72))
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E2M1], ids=str)
+def test_large_products_keep_the_matrix_units_busy(dtype):
+    side = Operand(dtype, E8M0)
+    data = rr.spec((4096, 2048), rr.uint8) if side.packs else rr.spec((4096, 4096), dtype)
+    args = [(data, rr.spec((4096, 128), E8M0))] * 2
+    compiled = rr.kernel(lambda a, b: side.read(*a) @ side.read(*b).T).compile(*args, target="gfx950")
+    profile = rr.profile(compiled, *args)
+    assert profile.matrix_utilization >= 0.85
+    assert profile.bank_conflicts == 0
+    assert not any(kernel.spills for kernel in compiled.kernels)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rocroller.amdgpu.machine import PRESERVE
 from rocroller.amdgpu.selection.emitter import Emitter, in_vgpr
 from rocroller.amdgpu.selection.facts import constant_of
+from rocroller.amdgpu.selection.fields import float4_pair, widened_float4
 from rocroller.amdgpu.selection.integers import word_op
 from rocroller.amdgpu.selection.selector import Selector, rule, unselectable
 from rocroller.amdgpu.targets import TYPE_NAMES
@@ -71,6 +72,8 @@ def _pack(s: Selector, node: Node) -> Value:
     if dtype in dtypes.MINIFLOATS and all(arg.op is ops.CAST for arg in node.args):
         return _to_float8(s, node.args)
     if dtype in _PAIR_CONVERSIONS and all(arg.op is ops.CAST for arg in node.args):
+        if dtype == dtypes.bfloat16 and (pair := float4_pair(s, node)):
+            return pair
         if _PAIR_CONVERSIONS[dtype] in s.isa:
             return s.with_signs(_PAIR_CONVERSIONS[dtype], [arg.args[0] for arg in node.args])
         low, high = (s.values[arg.args[0]] for arg in node.args)
@@ -105,7 +108,13 @@ def _between_integers(s: Selector, node: Node) -> Value:
 
 
 def _widened(s: Selector, source: Node) -> Value:
+    if source.dtype == dtypes.float4_e2m1fn:
+        return widened_float4(s, source)
     word, byte = locate(s, source)
+    if source.dtype == dtypes.float8_e8m0fnu:  # the first code is subnormal, and the last stands for NaN
+        exponent = s.valu("v_lshlrev_b32", 23, s.valu("v_bfe_u32", word, 8 * byte, 8))
+        power = s.valu("v_max_u32", 1 << 22, exponent)
+        return s.valu("v_fma_f32", power, 0, power)
     if source.dtype == dtypes.bfloat16:
         return word_op(s, ops.AND, word, 0xFFFF0000) if byte else word_op(s, ops.SHIFT_LEFT, word, 16)
     if type(word) is int:

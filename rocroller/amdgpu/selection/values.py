@@ -5,6 +5,7 @@ from __future__ import annotations
 from rocroller.amdgpu.selection import floats, integers
 from rocroller.amdgpu.selection.conditions import FALSE, TRUE, mask_logic
 from rocroller.amdgpu.selection.facts import word_count
+from rocroller.amdgpu.selection.fields import extracted
 from rocroller.amdgpu.selection.lanes import combine_across_lanes
 from rocroller.amdgpu.selection.selector import Selector, rule, unselectable
 from rocroller.amdgpu.virtual import ONES, Value, words_in
@@ -25,6 +26,8 @@ def _arithmetic(s: Selector, node: Node) -> Value:
         raise unselectable(node)
     if len(args) == 2 and (args[0].op is ops.SHUFFLE_XOR or args[1].op is ops.SHUFFLE_XOR):
         return combine_across_lanes(s, node) or select(s, node)
+    if node.op is ops.AND or node.op is ops.SHIFT_RIGHT:
+        return extracted(s, node) or select(s, node)
     return select(s, node)
 
 

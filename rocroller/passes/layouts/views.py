@@ -25,6 +25,8 @@ class Link(NamedTuple):
 
 def links(view: Node) -> Iterator[Link]:
     source = view.args[0]
+    if "is_staged" in view.attrs:
+        return
     if (axes := axis_map(view)) is not None:
         yield Link(view, source, lambda layout: layout.with_axes(axes))
         if prod(view.sizes) == prod(source.sizes):

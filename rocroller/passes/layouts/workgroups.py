@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from rocroller.ir import ops
 from rocroller.ir.config import LARGEST_WORKGROUP
+from rocroller.ir.dtypes import PACKED_WIDTHS
 from rocroller.ir.errors import ResourceError
 from rocroller.ir.limits import MOST_ELEMENTS_OF_A_LANE
 from rocroller.ir.nodes import Node
+from rocroller.ir.target import Target
 from rocroller.passes.context import Context
 from rocroller.passes.tiling import LONGEST_RESIDENT_ROW, WAVES, next_power_of_two
 
@@ -18,6 +20,7 @@ _FEWEST_ELEMENTS = 4  # of the largest tile, for each lane: one vector
 _MOST_ELEMENTS = 32
 _ACCUMULATORS = 64  # for each lane
 _PRODUCT_WAVES = 8  # beyond these, each wave is allowed too few registers for its accumulators
+_WIDE_FRAGMENT = 256  # bits in each lane
 
 
 class Team(NamedTuple):
@@ -29,6 +32,17 @@ class Team(NamedTuple):
     @property
     def threads(self) -> int:
         return self.workgroup * self.cluster
+
+
+def _has_wide_fragments(tile: Node, target: Target) -> bool:
+    """Whether a product's operands take so many registers that more waves would have none left to read ahead."""
+    if tile.op is not ops.DOT or tile.args[2].op is ops.CONSTANT:  # vector work follows, which more waves hide
+        return False
+    types = tile.attrs.get("formats", (tile.args[0].dtype, tile.args[1].dtype))
+    bits = max(PACKED_WIDTHS.get(dtype, 8 * dtype.itemsize) for dtype in types)
+    return any(
+        row.operands == types and row.a.slot_count * bits >= _WIDE_FRAGMENT for row in target.matrix_instructions
+    )
 
 
 def choose_team(tiles: Sequence[Node], may_cluster: bool, context: Context) -> Team:
@@ -58,5 +72,6 @@ def choose_team(tiles: Sequence[Node], may_cluster: bool, context: Context) -> T
 
     waves = min(waves_for(elements, _FEWEST_ELEMENTS), WAVES)
     if results := [prod(tile.sizes) for tile in tiles if tile.op is ops.DOT]:
-        return Team(target.wave * max(waves, min(waves_for(max(results), _ACCUMULATORS), _PRODUCT_WAVES)))
+        most = WAVES if any(_has_wide_fragments(tile, target) for tile in tiles) else _PRODUCT_WAVES
+        return Team(target.wave * max(waves, min(waves_for(max(results), _ACCUMULATORS), most)))
     return Team(min(target.wave * max(waves, waves_for(elements, _MOST_ELEMENTS)), LARGEST_WORKGROUP))

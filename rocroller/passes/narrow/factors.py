@@ -63,7 +63,7 @@ class Sample(NamedTuple):
     def build(self, b: Builder, shape: Shape, depth: int = _DEEPEST) -> Node:
         """The sample as a value. Arithmetic that it would only thin out is done again, on fewer elements."""
         node = self.node
-        if node.op is ops.VIEW:
+        if node.op is ops.VIEW and "is_staged" not in node.attrs:
             return self.operand().build(b, shape, depth)
         if node.op is ops.CONSTANT or node.op is ops.NUMBER:
             return b.number(self.located(node.attrs["value"]), node.dtype, shape)

@@ -16,6 +16,7 @@ from rocroller.passes.narrow.factors import Factor, factors_of, holds
 
 _LONG_BLOCK = 128  # whose products hide the scaling of their results
 _COARSE_DEPTH = 128  # of sums with few bits, before they join those in float32: as in cuBLAS
+_WIDENED_ROWS = 64  # of packed weights in a tile: with fewer, the other operand is most of what it loads
 _SHORTEST_BLOCK = 16  # that is worth a product of its own
 _LONGEST_EXACT_SUM = 2**17 - 1  # of int8 products in an int32
 
@@ -43,6 +44,7 @@ class ProductForm(NamedTuple):
     packing: int = 1  # elements along the summed axis in each item
     block: int = 0  # which a tile's depth should divide
     sums: int = 1  # tiles of them that one product keeps in registers
+    least: tuple[int, int] = (1, 1)  # rows and columns
 
 
 def _significant_bits(dtype: DType) -> int:
@@ -130,9 +132,11 @@ def _form(product: Node, context: Context) -> ProductForm:
     if plan := plan_product(product, factors, context):
         block = gcd(*[x.block for x, place in zip(factors, plan.places, strict=True) if place is Place.RESULT])
         block = gcd(block, _COARSE_DEPTH * plan.is_coarse)
-        if block % _SHORTEST_BLOCK == 0:
+        if block % _WIDENED_ROWS = 64  # of packed weights in a tile: with fewer, the other operand is most of what it loads
+_SHORTEST_BLOCK == 0:
             in_pairs = all(
                 x.is_packed and dtypes.PACKED_WIDTHS.get(t) == 4 for x, t in zip(factors, plan.types, strict=True)
             )
-            return ProductForm(plan.types[0].itemsize, True, 1 + in_pairs, block, 1 + bool(block))
+            rows, columns = (_WIDENED_ROWS if x.is_packed and plan.types[0].itemsize > 1 else 1 for x in factors)
+            return ProductForm(plan.types[0].itemsize, True, 1 + in_pairs, block, 1 + bool(block), (rows, columns))
     return ProductForm(operand.itemsize, any(row.operand == operand for row in context.target.matrix_instructions))

@@ -67,22 +67,22 @@ class _Products(Rewriter):
             return self.emit(ops.DOT, (a, b, c, *scales), dtype, shape, **attrs)
         total = self.emit(ops.DOT, (a, b, self.constant(0, dtype, shape), *scales), dtype, shape, **attrs)
         total, factors = self.cast(total, node.dtype), [self.of_result(x, node) for x in outside]
-        # Where one scale serves the whole tile, each row's two meet first. Otherwise that would save nothing.
-        factors.sort(key=lambda factor: not factor.is_single)
-        if len(factors) == 2 and factors[0].is_single and self.context.config.math != "exact":
-            factors = [self.apply(ops.MULTIPLY, self.broadcast(factors[0], factors[1].shape), factors[1])]
-        for factor in factors:
-            total = self.apply(ops.MULTIPLY, total, self.broadcast(factor, shape))
+        if factors:  # they meet first, since a lane has fewer pairs of them than results
+            total = self.apply(ops.MULTIPLY, total, self.apply(ops.MULTIPLY, *factors) if factors[1:] else factors[0])
         return total if c.op is ops.CONSTANT and c.attrs["value"] == 0 else self.apply(ops.ADD, total, c)
 
     def of_result(self, x: Factor, node: Node) -> Node:
-        """A scale that is the same all along the summed axis, in a shape that broadcasts to the result's."""
+        """A scale that is the same all along the summed axis, at each element of the result."""
         assert x.scale is not None
         at = expr.positions(len(node.shape))
         fixed = [axis for axis in range(len(at)) if axis == x.axis or x.scale.block(at[axis]) == 0]
         scale = x.scale.moved({at[axis]: 0 for axis in fixed})
         shape = tuple(1 if axis in fixed else size for axis, size in enumerate(node.shape))
-        return self.cast(scale.build(self, shape), node.dtype)
+        scale = scale._replace(node=self.fetched(scale.node))
+        return self.broadcast(self.cast(scale.build(self, shape), node.dtype), node.shape)
+
+    def fetched(self, scales: Node) -> Node:
+        return scales
 
     def is_empty(self, node: Node) -> bool:
         """If so there is no first scale to read."""
@@ -133,6 +133,13 @@ class _Matcher(_Products):
         if Place.INSTRUCTION in plan.places:
             operands += self.scales(node, factors, plan)
         return self.summed(node, operands, outside, plan.is_coarse, **attrs)
+
+    def fetched(self, scales: Node) -> Node:
+        """Scales that come through shared memory are loaded ahead. A copy engine would not take so few."""
+        if scales.op is not ops.LOAD or self.context.target.has_copy_engine:
+            return scales
+        attrs = {"index": expr.positions(len(scales.shape)), "when": 1, "is_staged": True}
+        return self.emit(ops.VIEW, (scales,), scales.dtype, scales.shape, **attrs)
 
     def operand(self, x: Factor, shape: Shape, dtype: DType, place: Place) -> Node:
         if dtype == x.dtype and (source := x.bytes()):
