@@ -37,7 +37,7 @@ def block_scale(data: Any, scales: Any, block: Any = 32, axis: Any = -1) -> Tens
     axes, when = zip(expr.positions(x.ndim), blocks, factors.dims, strict=True), []
     index = [0 if n > 1 and sizes.is_one(given) else at // n for at, n, given in axes]
     for at, size, n, given in zip(index, x.dims, blocks, factors.dims, strict=True):
-        if n > 1 and not (sizes.is_host(size) and sizes.is_host(given)) and not sizes.surely(given * n - size):
+        if n > 1 and not _surely_covers(given, size, n):
             problem = f"A tile has too few scales for its blocks of {n}."
             trace.report("KernelAssertionError", problem, (), expr.less(given * n, size))
             when.append(expr.less(at, given))
@@ -74,6 +74,12 @@ def _serves(given: Index, wanted: Index, block: int) -> bool:
         return sizes.same_size(given, wanted)
     most = expr.highest(sizes.pinned(given))
     return most == expr.highest(wanted) if isinstance(given, int) else most >= expr.highest(wanted)
+
+
+def _surely_covers(given: Index, size: Index, block: int) -> bool:
+    if sizes.is_host(size) and sizes.is_host(given):
+        return True
+    return sizes.same_size(given, expr.cdiv(size, block)) or sizes.surely(given * block - size)
 
 
 def _shown(size: Index) -> Index:

@@ -56,6 +56,8 @@ def tile_axis(size: Index) -> Index:
     if size not in trace.spans:
         chosen = expr.substitute(size, dict.fromkeys(trace.tile_sizes, 1))
         if expr.highest(chosen) > _LONGEST_TILE_AXIS:
+            if expr.highest(tight := _from_whole_tiles(size)) <= _LONGEST_TILE_AXIS:
+                return tight
             if (bound := greatest(size)) is not None and trace.facts.example(bound) <= _LONGEST_SLICE:
                 return expr.minimum(size, specialised(bound, "the bound of a tile's size"))
             raise refusal(
@@ -63,6 +65,24 @@ def tile_axis(size: Index) -> Index:
                 "loop over spans with `rr.tiles(stop, size, start)`, or make one with `rr.span(start, size, stop)`",
             )
     return size
+
+
+def _span_behind(*sizes: Index) -> Any:
+    """The loop's span, of a fixed size, whose start is all that these need of the device; or None."""
+    trace = current()
+    starts = [v for v in expr.free_variables(sizes) if not trace.facts.is_host(v)]
+    spans = (span for span in trace.spans.values() if [span.first] == starts and isinstance(span.tile, int))
+    return next((span for span in spans if span.extent is not None and is_host(span.extent)), None)
+
+
+def _from_whole_tiles(size: Index) -> Index:
+    """The same size, simplified by knowing that a span starts at a multiple of its tile."""
+    if (span := _span_behind(size)) is None:
+        return size
+    number, count = Var("number", 0), Var("count", 0, span.tile)
+    simpler = expr.substitute(expr.replaced(size, span.count, count), {span.first: number * span.tile})
+    tight: Index = expr.substitute(simpler, {number: span.first // span.tile, count: span.count})
+    return tight
 
 
 def pinned(size: Index, multiple: int = 1) -> Index:
@@ -169,13 +189,29 @@ def same_size(a: Index, b: Index) -> bool:
     if is_host(a) and is_host(b):
         return decide(expr.equal(a, b), "two sizes are equal")
     if not isinstance(a, Expr) or not isinstance(b, Expr):
-        return even_size(a) == even_size(b)
+        return even_size(a) == even_size(b) or _agree_on_every_tile(a, b)
     # Slices cut short by the ends of two arrays match if the arrays do.
     facts = current().facts
     ours, theirs = ([v for v in x.free - y.free if facts.is_host(v)] for x, y in ((a, b), (b, a)))
     if len(ours) != 1 or len(theirs) != 1 or expr.substitute(a, {ours[0]: theirs[0]}) != b:
-        return False
+        return _agree_on_every_tile(a, b)
     return same_size(ours[0], theirs[0])
+
+
+def _agree_on_every_tile(a: Index, b: Index) -> bool:
+    """For sizes made of one span's fields, such as `n.size // 32` and that of `n.start // 32 : n.stop // 32`."""
+    if (span := _span_behind(a, b)) is None:
+        return False
+    trace, start, whole = current(), span.first, span.extent // span.tile
+    last = expr.substitute(a - b, {start: whole * span.tile})
+    if not decide(expr.any_of([expr.zero(span.extent % span.tile), expr.zero(last)]), "two sizes match at an edge"):
+        return False
+    number = Var("number", 0)
+    difference = expr.substitute(expr.replaced(a - b, span.count, span.tile), {start: number * span.tile})
+    trace.limits[number] = trace.variable_count + 1, whole - 1
+    agree = decide(expr.zero(whole), "there is no whole tile") or (surely(difference) and surely(-difference))
+    del trace.limits[number]
+    return agree
 
 
 def is_one(size: Index) -> bool:

@@ -460,6 +460,13 @@ def substitute(x: Any, replacements: Mapping[Var, Any], memo: dict[Expr, Any] | 
     return memo[x]
 
 
+def replaced(x: Any, old: Index, new: Index) -> Any:
+    """Like `substitute`, for any subexpression."""
+    if x == old:
+        return new
+    return rebuild(x, lambda y: replaced(y, old, new)) if isinstance(x, Expr) and type(x) is not Var else x
+
+
 def rebuild(x: Expr, change: Callable[[Any], Any]) -> Any:
     """The same call or polynomial, on changed operands."""
     if type(x) is Call:

@@ -8,7 +8,7 @@ import numpy as np
 
 import rocroller as rr
 
-_LARGEST_INT8 = 127
+_LARGEST = {"int8": 127, "float8_e4m3fn": 448, "float8_e4m3fnuz": 240, "float8_e5m2": 57344, "float8_e5m2fnuz": 57344}
 
 
 @rr.kernel
@@ -36,11 +36,14 @@ def grouped_matmul(x: Any, weights: Any, starts: Any) -> Any:
 
 
 @rr.kernel
-def quantize(x: Any) -> tuple[Any, Any]:
-    """int8 values, and a float32 scale for each row, with which the row's largest magnitude becomes 127."""
+def quantize(x: Any, dtype: Any = rr.int8) -> tuple[Any, Any]:
+    """int8 or fp8 values, and a float32 scale for each row, which brings its largest magnitude to the type's."""
+    if np.dtype(dtype).name not in _LARGEST:
+        raise TypeError(f"quantize gives one of {', '.join(_LARGEST)}; not {np.dtype(dtype)}.")
     wide = x.astype(rr.float32)
-    scales = np.abs(wide).max(-1, keepdims=True) / _LARGEST_INT8
-    return rr.cast(np.rint(wide / np.where(scales > 0, scales, 1)), rr.int8, saturate=True), scales
+    scales = np.abs(wide).max(-1, keepdims=True) / _LARGEST[np.dtype(dtype).name]
+    scaled = wide / np.where(scales > 0, scales, 1)
+    return rr.cast(np.rint(scaled) if np.dtype(dtype) == rr.int8 else scaled, dtype, saturate=True), scales
 
 
 @rr.kernel
@@ -50,5 +53,5 @@ def dequantize(values: Any, scales: Any, dtype: Any = rr.float32) -> Any:
 
 @rr.kernel
 def scaled_matmul(a: Any, a_scales: Any, b: Any, b_scales: Any, dtype: Any = rr.float32) -> Any:
-    """`dequantize(a, a_scales) @ dequantize(b, b_scales).T`, summed exactly in int32."""
+    """`dequantize(a, a_scales) @ dequantize(b, b_scales).T`, summed before it is scaled: int8 exactly, in int32."""
     return ((a @ b.mT).astype(rr.float32) * a_scales * b_scales.mT).astype(dtype)

@@ -181,7 +181,7 @@ class _Compacter(Rewriter):
             return None
         constant = expr.terms_of(rest).get((), 0) if rate.up > rate.down and others * stride == steps else 0
         if at in expr.free_variables([when]):  # as that of a tile of scales which may be short
-            when = _replaced(when, index, Var("dense", 0))
+            when = expr.replaced(when, index, Var("dense", 0))
             if rate.up > 1 or at in expr.free_variables([when]):
                 return None
             when = expr.substitute(when, {Var("dense"): at})
@@ -215,9 +215,3 @@ class _Compacter(Rewriter):
 
 def _key(load: Node) -> Hashable:
     return load.shape, *load.attrs.values()
-
-
-def _replaced(x: Any, old: Expr, new: Expr) -> Any:
-    if x == old:
-        return new
-    return expr.rebuild(x, lambda y: _replaced(y, old, new)) if isinstance(x, Expr) and type(x) is not Var else x

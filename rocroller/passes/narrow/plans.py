@@ -132,8 +132,7 @@ def _form(product: Node, context: Context) -> ProductForm:
     if plan := plan_product(product, factors, context):
         block = gcd(*[x.block for x, place in zip(factors, plan.places, strict=True) if place is Place.RESULT])
         block = gcd(block, _COARSE_DEPTH * plan.is_coarse)
-        if block % _WIDENED_ROWS = 64  # of packed weights in a tile: with fewer, the other operand is most of what it loads
-_SHORTEST_BLOCK == 0:
+        if block % _SHORTEST_BLOCK == 0:
             in_pairs = all(
                 x.is_packed and dtypes.PACKED_WIDTHS.get(t) == 4 for x, t in zip(factors, plan.types, strict=True)
             )
