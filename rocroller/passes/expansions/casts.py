@@ -1,6 +1,4 @@
-"""Conversions that a target lacks, bit for bit as NumPy and ml_dtypes make them.
-
-NumPy's round once. ml_dtypes rounds to float32 first."""
+"""Conversions that a target lacks, bit for bit as NumPy and ml_dtypes make them: rounding once."""
 
 from __future__ import annotations
 
@@ -12,9 +10,9 @@ from rocroller.ir.dtypes import (
     DType,
     bfloat16,
     bool_,
-    float16,
     float32,
     float64,
+    float_format,
     int4,
     int32,
     uint8,
@@ -42,16 +40,21 @@ def cast(x: Value, dtype: DType) -> Value:
     if dtype in INTEGERS and dtype.itemsize < 4:
         return x.astype(int32).astype(dtype)
     if dtype in NIBBLES:
-        whole = x.astype(int32) if source in INTEGERS else where(abs(x) < 2.0**31, x.astype(int32), 0)
+        whole, least = x.astype(int32), -8 * (dtype == int4)
+        if source not in INTEGERS:  # integers wrap, but a float that is out of range gives zero
+            whole = where((x > least - 1) & (x < least + 16), whole, 0)
         return (whole & 15).astype(uint8).view(dtype)
     if source == float32 and dtype in NARROW_FLOATS:
         return _to_bfloat16(x) if dtype == bfloat16 else encoded(x, dtype)
-    if dtype in NARROW_FLOATS and (source, dtype) != (float64, float16):  # an integer that float16 holds stays exact
-        return x.astype(float32).astype(dtype)
+    if dtype in NARROW_FLOATS and source in INTEGERS:
+        if float_format(dtype).largest < 2**24:  # an integer in its range is a float32
+            return x.astype(float32).astype(dtype)
+        if x.width == 32:
+            return where(abs(x.astype(float32)) >= 2.0**24, _sticky(x, 8), x).astype(float32).astype(dtype)
     if dtype in INTEGERS:
         return _to_long(x.astype(float64), dtype)
     wide = _from_long(x, sticky=dtype != float64) if source in INTEGERS and x.width == 64 else x.astype(float64)
-    return (_rounded_to_odd(wide) if dtype == float16 else wide).astype(dtype)
+    return (_rounded_to_odd(wide) if dtype in NARROW_FLOATS else wide).astype(dtype)
 
 
 def _to_bfloat16(x: Value) -> Value:
@@ -68,6 +71,12 @@ def _rounded_to_odd(x: Value) -> Value:
     return where(back == x, toward_zero, toward_zero | 1).view(float32)
 
 
+def _sticky(word: Value, count: int) -> Value:
+    """With its lowest bits gathered into the next one."""
+    mask = (1 << count) - 1
+    return (word | ((word & mask) + mask)) & ~mask
+
+
 def _to_long(x: Value, dtype: DType) -> Value:
     whole = trunc(x)
     high = floor(whole * 2.0**-32)
@@ -79,5 +88,5 @@ def _from_long(x: Value, sticky: bool) -> Value:
     high, low = halves(x)
     upper = high.astype(float64)
     if sticky:
-        low = where(abs(upper) >= 2.0**21, (low | ((low & 0x7FF) + 0x7FF)) & ~0x7FF, low)
+        low = where(abs(upper) >= 2.0**21, _sticky(low, 11), low)
     return fma(upper, 2.0**32, low.astype(float64))

@@ -69,5 +69,5 @@ def encoded(x: Value, dtype: DType) -> Value:
 
 def _power_of_two(bits: Value) -> Value:
     """Ties go up. Zero and negative numbers have no code but NaN's."""
-    nearest = (bits + where(bits == _HALF_UNIT, 0, bits.like(_HALF_UNIT))) >> _FRACTION
+    nearest = where(bits < _HALF_UNIT * 3 // 2, 0, (bits + _HALF_UNIT) >> _FRACTION)
     return where(bits - 1 < _INFINITY, nearest, 0xFF)
