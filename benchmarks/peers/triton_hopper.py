@@ -13,6 +13,7 @@ from benchmarks.peers import triton_kernels
 # (m, n, k, warps, stages)
 PERSISTENT_TILES = ((128, 256, 64, 8, 3), (128, 128, 64, 4, 4), (128, 128, 128, 8, 3), (64, 64, 128, 4, 4))
 PLAIN_TILES = ((128, 256, 64, 8, 3), (128, 128, 64, 8, 4), (64, 64, 64, 4, 4), (32, 32, 256, 4, 4), (16, 64, 256, 4, 3))
+FLOAT8_TILES = ((128, 128, 128, 8, 4), (128, 128, 128, 4, 3), (256, 128, 128, 8, 3))
 ATTENTION_TILES = ((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 2), (64, 64, 4, 3), (64, 128, 4, 2))
 
 
@@ -31,7 +32,7 @@ def persistent_gemm(
             k = step * BK
             x = a.load([k, m]).T if AT else a.load([m, k])
             y = b.load([n, k]).T if BT else b.load([k, n])
-            acc = tl.dot(x, y, acc)
+            acc = tl.dot(x, y, acc, max_num_imprecise_acc=BK if x.dtype.is_fp8() else 0)
         d.store([m, n], acc.to(d.dtype))
 
 
@@ -77,7 +78,8 @@ def products(a, b, expected):
     (m, k), n, out, calls = a.shape, b.shape[1], torch.empty_like(expected), {}
     units, flipped = torch.cuda.get_device_properties().multi_processor_count, [x.stride(1) > 1 for x in (a, b)]
     is_large = min(m, n) >= 2048 and m == n == k and k % 64 == 0
-    for tile in PERSISTENT_TILES[: 2 if is_large else None] if k % 8 == n % 8 == 0 else ():
+    tiles = FLOAT8_TILES if a.itemsize == 1 else PERSISTENT_TILES[: 2 if is_large else None]
+    for tile in tiles if k % 8 == n % 8 == 0 else ():
         blocks = (tile[0], tile[2]), (tile[2], tile[1])
         pairs = [
             (x.T, block[::-1]) if flip else (x, block) for x, block, flip in zip((a, b), blocks, flipped, strict=True)
