@@ -52,7 +52,7 @@ def test_software_encodes_any_source(dtype):
     sources += [np.arange(2**16, dtype=np.uint16).view(t) for t in (rr.float16, rr.bfloat16, rr.int16)]
     sources += [np.nextafter(sources[1].astype(np.float64), end) for end in (0, np.inf)]
     sources += [np.arange(-300, 300).astype(t) for t in (bool, *dtypes.INTEGERS)]
-    ties = (np.int64([[3], [-3], [19]]) << np.arange(54)).reshape(-1, 1) + [-1, 0, 1]
+    ties = (np.int64([[3], [-3], [19]]) << np.arange(54)).reshape(-1, 1) + np.arange(-1, 2)
     sources += [ties.ravel().astype(t) for t in (np.int32, np.uint32, np.int64, np.uint64)]
     for x in sources:
         x = x if x.dtype == np.float32 else x[x == x]
@@ -60,7 +60,7 @@ def test_software_encodes_any_source(dtype):
 
 
 def test_bfloat16_is_rounded_once():
-    ties = (np.int64([[257], [-259]]) << np.arange(54)).reshape(-1, 1) + [-1, 0, 1]
+    ties = (np.int64([[257], [-259]]) << np.arange(54)).reshape(-1, 1) + np.arange(-1, 2)
     for x in (ties.ravel().astype(t) for t in (np.int32, np.uint32, np.int64, np.uint64, np.float64)):
         assert_same_bits(expanded("cast", x, dtype=dtypes.bfloat16), x.astype(rr.bfloat16))
 
