@@ -111,18 +111,16 @@ class _Workgroup(Evaluator):
         return _as_value(d[:, *instruction.d.table].reshape(len(self.lanes), -1), node)
 
     def _group_mma(self, node: Node, a: Array, b: Array, c: Array) -> Array:
-        scheme = node.attrs["scheme"]
-        (m, k), n = scheme.a.shape, scheme.d.shape[1]
+        scheme, piece = node.attrs["scheme"], node.attrs["piece"]
+        (m, n), k = scheme.d.shape, slice(*(at * scheme.instruction.depth for at in (piece.steps[0], piece.steps.stop)))
         left, right = (
             _matrices(x, scheme.a, dtype)[0] if arrangement is None else self.in_shared(arrangement, x, dtype)
             for x, arrangement, dtype in zip(
                 (a, b), node.attrs["arrangements"], scheme.instruction.operands, strict=True
             )
         )
-        total = _matrices(c, scheme.d, dtypes.float32)[0]
-        return _as_value(
-            self._dot(node.copy(dtype=total.dtype), left[:m, :k], right[:k, :n], total)[scheme.d.table], node
-        )
+        products = (left[:m, k].astype(np.float64) @ right[k, :n].astype(np.float64))[scheme.d.table]
+        return _as_value((products[:, scheme.slots(piece)] + _items(c, dtypes.float32)).astype(np.float32), node)
 
     def offsets(self, arrangement: Arrangement, address: Array, dtype: DType) -> Any:
         return address[0] // dtype.itemsize + arrangement.offset(list(np.indices(arrangement.shape)))

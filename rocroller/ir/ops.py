@@ -166,7 +166,8 @@ NUMBER = _declare("number", attributes="value")  # an expression, evaluated at e
 BIND = _declare("bind", attributes="variable")
 VIEW = _declare("view", attributes="index when")  # (x): x[index]; unspecified where `when` is false
 # Once it is matched to an instruction, a and b may be bytes that pack the types in `formats` along the summed axis;
-# and two more operands may hold their E8M0 scales, one for each 32 elements.
+# and two more operands may hold their E8M0 scales, one for each 32 elements. Where the instruction's sums keep few
+# bits, `longest_sum` says after how many products they must join those in float32.
 DOT = _declare("dot")  # (a, b, c): a @ b + c, in c's type; all three have the same leading axes
 
 # Both take n values of one shape, and give n `results`. Their region combines two tuples of scalars into one.
@@ -244,7 +245,8 @@ CLUSTER_LOAD = _declare(
     "cluster_load", Effect.READS, "immediate"
 )  # (address, int32 place of a workgroup in its cluster)
 CLUSTER_BARRIER = _declare("cluster_barrier", Effect.WRITES)
-GROUP_MMA = _declare("group_mma", Effect.WRITES, "scheme arrangements in_place")  # (a, b, c): done at AWAIT_PRODUCTS
+# (a, b, the piece's c): done at AWAIT_PRODUCTS
+GROUP_MMA = _declare("group_mma", Effect.WRITES, "scheme piece arrangements in_place")
 SIGNALS = _declare(
     "signals", Effect.WRITES, "addresses counts is_opening"
 )  # begins or ends their life in shared memory

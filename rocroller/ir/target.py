@@ -55,6 +55,14 @@ class GroupInstruction(NamedTuple):
         return self.name
 
 
+class Piece(NamedTuple):
+    """The instructions of a GroupScheme that run as one batch."""
+
+    repeats: range
+    columns: range
+    steps: range
+
+
 class GroupScheme(NamedTuple):
     """How a workgroup multiplies two tiles with a group instruction."""
 
@@ -65,6 +73,16 @@ class GroupScheme(NamedTuple):
     steps: int  # instructions along k
     a: Layout
     d: Layout
+
+    @property
+    def whole(self) -> Piece:
+        return Piece(range(self.repeats), range(self.columns), range(self.steps))
+
+    def slots(self, piece: Piece) -> slice:
+        """Those of d that it sums into. A piece of several repeats has all the columns."""
+        first, last = (m * self.columns + n for m, n in ((piece.repeats[at], piece.columns[at]) for at in (0, -1)))
+        rows, threads = self.instruction.rows, self.instruction.threads
+        return slice(first * rows // threads, (last + 1) * rows // threads)
 
     def __repr__(self) -> str:
         return f"{self.instruction}[{self.repeats}, {self.columns} columns, {self.steps}] in {list(self.groups)} groups"

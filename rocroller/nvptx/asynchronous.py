@@ -159,7 +159,8 @@ class AsynchronousPrinter(KernelPrinter):
     def _group_mma(self, node: Node) -> None:
         scheme: GroupScheme = node.attrs["scheme"]
         instruction, (a, _, c), arrangements = scheme.instruction, node.args, node.attrs["arrangements"]
-        right = self.descriptors(node, 1, 1, scheme.columns)[0]
+        repeats, columns, steps = node.attrs["piece"]
+        right = self.descriptors(node, 1, scheme.columns // len(columns), len(columns))[columns[0] // len(columns)]
         if arrangements[0]:
             left = self.descriptors(node, 0, scheme.repeats, instruction.rows)
         else:
@@ -169,14 +170,14 @@ class AsynchronousPrinter(KernelPrinter):
         sums = self.registers[node] = self.registers[c] if node.attrs["in_place"] else self.home(node)
         if not is_zero:
             self.assign([node], [c])
-        items, each = ".".join(TYPE_NAMES[dtype] for dtype in instruction.operands), len(sums) // scheme.repeats
-        name = f"{instruction.name}.m{instruction.rows}n{scheme.columns}k{instruction.depth}.f32.{items}"
+        items, each = ".".join(TYPE_NAMES[dtype] for dtype in instruction.operands), len(sums) // len(repeats)
+        name = f"{instruction.name}.m{instruction.rows}n{len(columns)}k{instruction.depth}.f32.{items}"
         transposable = arrangements if instruction.operand.itemsize == 2 else ()
         transposes = "".join(f", {int(x.order[0] == place)}" for place, x in enumerate(transposable) if x)
         self.lines.append("wgmma.fence.sync.aligned;")
-        for k, m in product(range(scheme.steps), range(scheme.repeats)):
-            operands = f"{braced(sums[m * each : (m + 1) * each])}, {left[m][k]}, {right[k]}"
-            self.lines.append(f"{name} {operands}, {int(k > 0 or not is_zero)}, 1, 1{transposes};")
+        for k, (place, m) in product(steps, enumerate(repeats)):
+            operands = f"{braced(sums[place * each : (place + 1) * each])}, {left[m][k]}, {right[k]}"
+            self.lines.append(f"{name} {operands}, {int(k > steps[0] or not is_zero)}, 1, 1{transposes};")
         self.lines.append("wgmma.commit_group.sync.aligned;")
 
     def _await_products(self, node: Node) -> None:

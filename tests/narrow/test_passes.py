@@ -1,5 +1,8 @@
 """Narrow products mean the same after every pass. This is also what checks NVIDIA's lane programs without a GPU."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,7 +13,7 @@ from rocroller.ir.evaluate import evaluate
 from rocroller.ir.verify import verify
 from rocroller.nvptx.targets import TARGETS as NVIDIA
 from rocroller.passes.context import Context
-from rocroller.passes.pipeline import PIPELINE
+from rocroller.passes.pipeline import PIPELINE, lower
 from tests.frontend.tracing import traced
 from tests.narrow.formats import assert_product
 from tests.narrow.test_products import E2M1, E2M3, E4M3, E5M2, E8M0, Operand, instructions_of, multiply
@@ -54,6 +57,32 @@ def test_the_option_math_says_how_float8_is_summed(math, instruction):
     compiled = rr.kernel(lambda a, b: a @ b.T, math=math, tile=(64, 32, 128)).compile(operand, operand, target="sm_90")
     assert [name.endswith(instruction) for name in instructions_of(compiled)] == [True]
     assert "add.rn.f32" not in compiled.assembly
+
+
+TILES = (128, 256, 128), (192, 160, 128), (64, 192, 256)
+
+
+def small_integers(rows, depth):
+    """Their sums over 128 of k fit the 14 bits that the tensor cores keep. Those over thousands do not."""
+    return np.random.default_rng(rows).integers(0, 8, (rows, depth)).astype(E4M3)
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_float8_sums_move_to_float32_in_pieces(tile):
+    a, b, options = small_integers(200, 1168), small_integers(264, 1168), {"tile": tile, "stream_k": "off"}
+    program, facts, arguments, trace = traced(lambda a, b: a @ b.T, a, b)
+    lowered = lower(program, Context(replace(NVIDIA["sm_90"], compute_units=3), Config(**options), facts), verify=True)
+    result = evaluate(lowered, facts.values, arguments)[trace.result.name]
+    np.testing.assert_array_equal(result, np.float64(a) @ np.float64(b).T)
+    assembly = rr.kernel(lambda a, b: a @ b.T, **options).compile(a, b, target="sm_90").assembly
+    assert set(re.findall("01*", "".join(re.findall(r"wgmma\.mma_async.*(\d), 1, 1;", assembly)))) == {"0111"}
+
+
+@pytest.mark.parametrize("device", ["cuda:0"], indirect=True)
+@pytest.mark.parametrize("tile", [None, *TILES], ids=str)
+def test_long_float8_sums_are_exact_on_cuda(device, tile):
+    a, b = small_integers(2200, 4112), small_integers(2104, 4112)
+    np.testing.assert_array_equal(rr.kernel(lambda a, b: a @ b.T, tile=tile)(a, b), np.float32(a) @ np.float32(b).T)
 
 
 @pytest.mark.parametrize("device", ["cuda:0"], indirect=True)

@@ -2,33 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import product
 
 from rocroller.ir import ops
 from rocroller.ir.dtypes import FLOATS, PACKED_WIDTHS
 from rocroller.ir.layouts import Layout
 from rocroller.ir.nodes import Node
-from rocroller.ir.target import GroupScheme
+from rocroller.ir.target import GroupScheme, Piece
 from rocroller.passes.lanes.graph import LaneBuilder
 from rocroller.passes.lanes.memory import MemoryLowering, Tile
 from rocroller.passes.lanes.words import join, packed, split
 from rocroller.passes.layouts.schemes import Scheme, operand_layouts
 
+_PIECE_COLUMNS = 128  # whose sums fit in registers beside those of the largest tile
 
-def lower(node: Node, tile: Callable[[Node, Layout], Tile], memory: MemoryLowering) -> Tile:
+
+def lower(node: Node, tile: Callable[[Node, Layout], Tile], memory: MemoryLowering) -> tuple[Tile, Iterator[None]]:
+    """The result, and the work that is left until a deferred product is awaited."""
     b, scheme, (left, right, total, *scales) = memory.b, node.attrs["scheme"], node.args
     if not isinstance(scheme, GroupScheme):
         operands = list(map(tile, (left, right, *scales), operand_layouts(node, scheme)))
-        return _by_waves(b, scheme, operands[2:], *operands[:2], tile(total, scheme.d))
+        return _by_waves(b, scheme, operands[2:], *operands[:2], tile(total, scheme.d)), iter(())
     arrangements = left.attrs.get("arrangement"), right.attrs["arrangement"]
     a = memory.address_of(left) if arrangements[0] else join(b, tile(left, scheme.a))
-    c, is_deferred = join(b, tile(total, scheme.d)), "is_deferred" in node.attrs
-    attrs = {"scheme": scheme, "arrangements": arrangements, "in_place": is_deferred}
-    d = b.emit(ops.GROUP_MMA, (a, memory.address_of(right), c), c.dtype, c.shape, **attrs)
+    sums, is_deferred = list(tile(total, scheme.d)), "is_deferred" in node.attrs
+
+    def start(piece: Piece, addends: Tile, in_place: bool = False) -> Tile:
+        c, attrs = join(b, addends), {"scheme": scheme, "piece": piece, "arrangements": arrangements}
+        d = b.emit(ops.GROUP_MMA, (a, memory.address_of(right), c), c.dtype, c.shape, **attrs, in_place=in_place)
+        return split(b, d, node.dtype, len(addends))
+
+    def in_pieces() -> Iterator[None]:
+        """Each is summed from zero and then added. Meanwhile another group's piece keeps the matrix unit busy."""
+        zero = b.constant(0, node.dtype)
+        for number, piece in enumerate(_pieces(scheme, node.attrs["longest_sum"])):
+            slots = scheme.slots(piece)
+            own = start(piece, [zero] * len(sums[slots]))
+            if is_deferred and not number:
+                yield
+            b.emit(ops.AWAIT_PRODUCTS, pending=0)
+            pairs = zip(sums[slots], own, strict=True)
+            sums[slots] = [y if x is zero else b.pinned(b.pure(ops.ADD, (x, y), node.dtype)) for x, y in pairs]
+
+    if "longest_sum" in node.attrs:
+        next(rest := in_pieces(), None)
+        return sums, rest
+    sums = start(scheme.whole, sums, is_deferred)
     if not is_deferred:
         b.emit(ops.AWAIT_PRODUCTS, pending=0)
-    return split(b, d, node.dtype, scheme.d.slot_count)
+    return sums, iter(())
+
+
+def _pieces(scheme: GroupScheme, depth: int) -> Iterator[Piece]:
+    (repeats, columns, steps), run = scheme.whole, depth // scheme.instruction.depth
+    width = len(columns) // -(-len(columns) // _PIECE_COLUMNS)
+    for k, m, n in product(steps[::run], repeats, columns[::width]):
+        yield Piece(repeats[m : m + 1], columns[n : n + width], steps[k : k + run])
 
 
 def _by_waves(b: LaneBuilder, scheme: Scheme, scales: list[Tile], *tiles: Tile) -> Tile:

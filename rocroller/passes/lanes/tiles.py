@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rocroller.ir import expr, ops
 from rocroller.ir.dtypes import FLOATS, bool_
@@ -33,6 +33,7 @@ class TileLowering:
             if node.op.effect is ops.Effect.NESTED
             for result, value in zip(node.results[::-1], node.regions[0].yields[::-1], strict=False)
         }
+        self.rest_of_product: Iterator[None] = iter(())
         self.copies_meet = any(map(_writes_copies_to_shared, body.walk()))
 
     def layout_of(self, node: Node) -> Layout:
@@ -159,9 +160,11 @@ class TileLowering:
     # Products, reductions and scans
 
     def _dot(self, node: Node) -> Tile:
-        return products.lower(node, self.tile, self.memory)
+        tile, self.rest_of_product = products.lower(node, self.tile, self.memory)
+        return tile
 
     def _await_products(self, node: Node) -> None:
+        next(self.rest_of_product, None)
         self.b.emit(ops.AWAIT_PRODUCTS, pending=node.attrs["pending"])
 
     def _reduce(self, node: Node) -> None:

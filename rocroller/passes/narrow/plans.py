@@ -15,7 +15,7 @@ from rocroller.passes.context import Context
 from rocroller.passes.narrow.factors import Factor, factors_of, holds
 
 _LONG_BLOCK = 128  # whose products hide the scaling of their results
-_COARSE_DEPTH = 128  # of sums with few bits, before they join those in float32: as in cuBLAS
+COARSE_DEPTH = 128  # of sums with few bits, before they join those in float32: as in cuBLAS
 _WIDENED_ROWS = 64  # of packed weights in a tile: with fewer, the other operand is most of what it loads
 _SHORTEST_BLOCK = 16  # that is worth a product of its own
 _LONGEST_EXACT_SUM = 2**17 - 1  # of int8 products in an int32
@@ -131,7 +131,6 @@ def _form(product: Node, context: Context) -> ProductForm:
     factors, operand = factors_of(product), product.args[0].dtype
     if plan := plan_product(product, factors, context):
         block = gcd(*[x.block for x, place in zip(factors, plan.places, strict=True) if place is Place.RESULT])
-        block = gcd(block, _COARSE_DEPTH * plan.is_coarse)
         if block % _SHORTEST_BLOCK == 0:
             in_pairs = all(
                 x.is_packed and dtypes.PACKED_WIDTHS.get(t) == 4 for x, t in zip(factors, plan.types, strict=True)

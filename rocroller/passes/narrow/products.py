@@ -18,7 +18,7 @@ from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
 from rocroller.passes.narrow.compact import Rate, scaled
 from rocroller.passes.narrow.factors import Factor, factors_of
-from rocroller.passes.narrow.plans import Place, Plan, plan_product
+from rocroller.passes.narrow.plans import COARSE_DEPTH, Place, Plan, plan_product
 from rocroller.passes.simplify import drop_dead_nodes, simplify
 
 
@@ -57,18 +57,16 @@ class _Products(Rewriter):
         super().__init__()
         self.context = context
 
-    def summed(
-        self, node: Node, operands: Sequence[Node], outside: Sequence[Factor], apart: bool, **attrs: object
-    ) -> Node:
+    def summed(self, node: Node, operands: Sequence[Node], outside: Sequence[Factor], **attrs: object) -> Node:
         """The product of two operands and any scales for its instruction, times the scales `outside`, plus its c."""
         (a, b, *scales), c, shape = operands, node.args[2], node.shape
         dtype = dtypes.int32 if a.dtype == b.dtype == dtypes.int8 else node.dtype
-        if not outside and not apart:
+        if not outside:
             return self.emit(ops.DOT, (a, b, c, *scales), dtype, shape, **attrs)
         total = self.emit(ops.DOT, (a, b, self.constant(0, dtype, shape), *scales), dtype, shape, **attrs)
         total, factors = self.cast(total, node.dtype), [self.of_result(x, node) for x in outside]
-        if factors:  # they meet first, since a lane has fewer pairs of them than results
-            total = self.apply(ops.MULTIPLY, total, self.apply(ops.MULTIPLY, *factors) if factors[1:] else factors[0])
+        # The factors meet first, since a lane has fewer pairs of them than results.
+        total = self.apply(ops.MULTIPLY, total, self.apply(ops.MULTIPLY, *factors) if factors[1:] else factors[0])
         return total if c.op is ops.CONSTANT and c.attrs["value"] == 0 else self.apply(ops.ADD, total, c)
 
     def of_result(self, x: Factor, node: Node) -> Node:
@@ -106,7 +104,7 @@ class _Factoriser(_Products):
             operands = [self.cast(operand, dtypes.int8) for operand in operands]
         elif all(operand.dtype == dtypes.int8 for operand in operands):  # whose sums are to be floats
             return self.keep(node)
-        return self.summed(node, operands, outside, apart=False)
+        return self.summed(node, operands, outside)
 
 
 class _Matcher(_Products):
@@ -132,7 +130,9 @@ class _Matcher(_Products):
             attrs["formats"] = plan.types
         if Place.INSTRUCTION in plan.places:
             operands += self.scales(node, factors, plan)
-        return self.summed(node, operands, outside, plan.is_coarse, **attrs)
+        if plan.is_coarse:
+            attrs["longest_sum"] = COARSE_DEPTH
+        return self.summed(node, operands, outside, **attrs)
 
     def fetched(self, scales: Node) -> Node:
         """Scales that come through shared memory are loaded ahead. A copy engine would not take so few."""

@@ -83,7 +83,8 @@ class Pipeline:
         facts, count = self.context.facts, expr.product(tile_counts(self.grid))
         target = self.context.target
         trip = trip_of(self.loop, target)
-        fills_registers = trip.summed > _MOST_SUMS * 4 * target.unit_registers
+        copies = 1 + any("longest_sum" in node.attrs for node in self.body.body)  # of the sums
+        fills_registers = copies * trip.summed > _MOST_SUMS * 4 * target.unit_registers
         most = target.compute_units * max(_ENOUGH_BYTES // max(trip.loaded, 1), 1)
         is_alone = 1 if workgroups < 2 or fills_registers else expr.at_most(count, most)
         return is_long(self.loop, facts) and facts.prefers(is_alone, "few workgroups share each compute unit")

@@ -32,6 +32,8 @@ def by_engine(job: Pipeline) -> bool:
     sizes = {copy: box[0].size * copy.dtype.itemsize for copy, box in boxes.items()}
     half, whole = (job.stages_that_fit(sum(sizes.values()), workgroups) for workgroups in (2, 1))
     deferred = _deferrable_products(job.body, boxes)
+    is_coarse = any("longest_sum" in node.attrs for node in deferred)  # then it must end within its own trip
+    deferred = deferred[-1:] if is_coarse else deferred
     # Two workgroups on a compute unit fill each other's gaps. A product in the background holds on to one more stage.
     is_shared = half >= 2 + bool(deferred) and not job.is_starved(2)
     stages = job.context.config.stages or min(half if is_shared else max(whole, 2), _MOST_STAGES)
@@ -53,9 +55,11 @@ def by_engine(job: Pipeline) -> bool:
 
     def trip(*carried: Node) -> Sequence[Node]:
         yields = job.consume(rings, carried, deferred=deferred)
-        if deferred:
+        if not deferred:
+            release(job.trip, 1)
+        elif not is_coarse:
             b.emit(ops.AWAIT_PRODUCTS, pending=len(deferred))
-        release(*((job.trip + stages - 1, expr.less(0, variable)) if deferred else (job.trip, 1)))
+            release(job.trip + stages - 1, expr.less(0, variable))
         start = variable + ahead * step
         moved, when = {variable: start}, expr.less(start, job.stop)
         if rounds:  # past the end are the next tile's first trips
@@ -63,6 +67,9 @@ def by_engine(job: Pipeline) -> bool:
             when = expr.any_of([when, rounds.has_next])
         b.emit(ops.RECLAIM, (leader,), trip=job.trip + ahead, when=when)
         fetch(moved, job.trip + ahead, when)
+        if is_coarse:  # its first piece has hidden the refill
+            b.emit(ops.AWAIT_PRODUCTS, pending=0)
+            release(job.trip, 1)
         return yields
 
     for number in range(ahead):
@@ -72,7 +79,7 @@ def by_engine(job: Pipeline) -> bool:
     job.finish(job.loop.args, b.record(job.body.params, trip))
     if deferred:
         b.emit(ops.AWAIT_PRODUCTS, pending=0)
-    if rounds:
+    if rounds and not is_coarse:
         release(rounds.first_trip + trips + stages - 1, 1)
     b.emit(ops.CLOSE, list(rings.values()))
     job.note(f"the copy engine fills {stages} stages{', for tile after tile' * bool(rounds)}.")
