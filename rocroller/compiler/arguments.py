@@ -63,8 +63,6 @@ def _whole_numbers(sizes: Any, what: str) -> tuple[int, ...]:
 
 
 def grid_of(grid: Any) -> Grid:
-    if type(grid) is int and grid >= 0:
-        return (grid,)
     sizes = _whole_numbers(grid, "A grid")
     if not 1 <= len(sizes) <= 3:
         raise ValueError(describe(f"A grid has one to three dimensions, not {len(sizes)}."))

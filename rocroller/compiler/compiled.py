@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from rocroller.runtime.call import Call, host_workspace, refuse_unwritable
 from rocroller.runtime.views import misaligned
 
 _TRACED = "trace"  # names the program before any pass
+_modules = sys.modules
 
 
 class LaunchInfo(NamedTuple):
@@ -153,14 +155,19 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._grid is None:
-            return self._warm.entry(*args, **kwargs)
-        return self._warm.entry(self._grid, *args, **kwargs)
+            return self._enter(*args, **kwargs)
+        return self._enter(self._grid, *args, **kwargs)
 
     def __getitem__(self, grid: int | tuple[int, ...]) -> Callable[..., Any]:
         """An explicit launch on a grid other than the one that it was compiled with."""
         if self._grid is None:
             raise self._refusal(Mismatch("there is no grid"))
-        return functools.partial(self._warm.entry, grid_of(grid))
+        return functools.partial(self._enter, grid_of(grid))
+
+    def _enter(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
+            return _modules["torch"].compiler.disable(self._warm.entry)(*args, **kwargs)  # torch's graph breaks here
+        return self._warm.entry(*args, **kwargs)
 
     __iter__ = None  # else Python would iterate by indexing, for ever
 

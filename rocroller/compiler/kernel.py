@@ -66,12 +66,11 @@ class Kernel:
 
     def __getitem__(self, grid: int | tuple[int, ...]) -> KernelOnGrid:
         """An explicit launch of this many programs, in up to three dimensions."""
-        if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
-            sizes = tuple(grid) if isinstance(grid, (tuple, list)) else (grid,)
-            return lambda *args, **kwargs: self._in_torch_graph(args, kwargs, sizes)  # type: ignore[return-value]
-        launch = KernelOnGrid(self._on_grid.entry, grid_of(grid))
-        launch.kernel = self
-        return launch
+        if type(grid) is int and grid >= 0:
+            return KernelOnGrid(self, (grid,))
+        if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():  # sizes may be symbols
+            return KernelOnGrid(self, tuple(grid) if isinstance(grid, (tuple, list)) else (grid,))
+        return KernelOnGrid(self, grid_of(grid))
 
     __iter__ = None  # else Python would iterate by indexing, for ever
 
@@ -174,20 +173,27 @@ def _found_by_name(function: Callable[..., Any]) -> Any:
     return found
 
 
-class KernelOnGrid(functools.partial[Any]):
+class KernelOnGrid:
     """`kernel[grid]`. Call it to launch."""
 
-    __slots__ = ("kernel",)
-    kernel: Kernel
+    __slots__ = ("grid", "kernel")
+
+    def __init__(self, kernel: Kernel, grid: Grid) -> None:
+        self.kernel, self.grid = kernel, grid
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
+            return self.kernel._in_torch_graph(args, kwargs, self.grid)
+        return self.kernel._on_grid.entry(self.grid, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel.__getitem__, (self.kernel, self.args[0])
+        return Kernel.__getitem__, (self.kernel, self.grid)
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.kernel._reference(args, kwargs, self.args[0])
+        return self.kernel._reference(args, kwargs, self.grid)
 
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
-        compiled: Compiled = self.kernel._compile(args, kwargs, self.args[0], target)
+        compiled: Compiled = self.kernel._compile(args, kwargs, self.grid, target)
         return compiled
 
 

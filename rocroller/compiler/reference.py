@@ -21,6 +21,8 @@ from rocroller.runtime.staging import mirrored
 def run_reference(function: Callable[..., Any], arguments: Arguments, config: Config) -> Any:
     arguments.refuse_specs()
     operands = [leaf for leaf in arguments.leaves if isinstance(leaf, Operand)]
+    for each in operands:
+        each.framework.admit(each.array, each.label)
     framework = leading_framework(operands)
     home = next((each.home for each in operands if each.home), devices.Emulator(devices.DEFAULT_ARCHITECTURE))
     views = {id(each.array): each.view for each in operands if each.framework is not NUMPY or each.is_copied}

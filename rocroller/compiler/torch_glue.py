@@ -42,7 +42,9 @@ class TorchCall:
         """What makes the call, if torch must know of it."""
         if self.kernel.backward and self.torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors):
             return self._with_gradients
-        return self._as_operator if any(map(self.torch._subclasses.fake_tensor.is_fake, self.tensors)) else None
+        is_recorded = self.tensors and self.torch._C._get_dispatch_mode(self.torch._C._TorchDispatchModeKey.PROXY)
+        is_fake = any(map(self.torch._subclasses.fake_tensor.is_fake, self.tensors))
+        return self._as_operator if is_recorded or is_fake else None
 
     def _bound(self) -> Bound:
         """The trace, from an example of each symbolic size and number."""

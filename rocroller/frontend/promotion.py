@@ -22,7 +22,7 @@ _Types = tuple[tuple[DType, bool], ...]  # each operand's dtype, and whether it 
 
 def supported(dtype: Any) -> DType:
     try:
-        result: DType = np.dtype(dtype)
+        result: DType = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
     except TypeError:
         raise TypeError(describe(f"{dtype!r} is not a dtype.")) from None
     if result not in dtypes.SUPPORTED:

@@ -15,6 +15,7 @@ from rocroller.passes.shared_memory import storage_of
 
 _ORDERED_BY_THEIR_PASS = (ops.FILL, ops.FETCH, ops.COPY, ops.RELEASE, ops.RECLAIM)
 _COMMUTING = frozenset(ops.ATOMIC_KINDS) - {"exchange", "cas"}
+_MOST_PENDING = 128  # accesses: each is compared with all the others, so then a barrier is cheaper to compile
 
 
 class _Shared(NamedTuple):
@@ -69,7 +70,9 @@ class _Placer:
             shared = [_footprint(storage_of(copy), node.op is ops.CLOSE) for copy in copies]
             shared += [_footprint(node, True)] if "address" in node.attrs else []
             is_global = node.op in ACCESSES and node.attrs["buffer"].role is not Role.STATUS
-            orders_global = is_global and any(isinstance(x, _Global) and self.conflict(x, node) for x in pending)
+            orders_global = is_global and (
+                len(pending) > _MOST_PENDING or any(isinstance(x, _Global) and self.conflict(x, node) for x in pending)
+            )
             if orders_global or any(isinstance(x, _Shared) and x.meets(y) for y in shared for x in pending):
                 body.append(Node(ops.BARRIER, attrs={"orders_global": orders_global}, line=node.line))
                 pending = {} if orders_global else _without_shared(pending)

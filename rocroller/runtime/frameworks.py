@@ -31,7 +31,7 @@ class WarmSource(NamedTuple):
     empty: str  # a new array of `{shape}`, `{strides}` and `{dtype}`, which is what `Framework.own_dtype` gives
     wrote: str  # a statement for the tuple `{x}` of arrays that kernels stored to; may be empty
     names: dict[str, Any]
-    modes: tuple[str, ...] = ()  # all that `unfit` reads besides the array
+    modes: tuple[str, ...] = ()  # all that `unfit` reads and the recogniser does not
     # Given arrays, a quick test of whether others have the same shapes, strides, kinds and fitness.
     recogniser: Callable[..., Callable[..., bool]] | None = None
 
@@ -152,6 +152,9 @@ class _Foreign(Framework):
         )
 
     def view(self, array: Any, label: str) -> View:
+        if self._is_immutable and isinstance(array, sys.modules["jax"].core.Tracer):
+            cause = f"{label} is being traced by JAX, as under `jax.jit` or `jax.grad`, so it has no memory."
+            raise TypeError(describe(cause, fix="call the kernel outside, or through `jax.pure_callback`"))
         view = dlpack.read(array, label)
         return view._replace(writable=False) if self._is_immutable else view
 
@@ -229,6 +232,9 @@ class _Torch(Framework):
 
     def view(self, array: Any, label: str) -> View:
         torch = self._torch
+        if torch._C._get_tracing_state():
+            cause = f"{label} is being traced by `torch.jit.trace`, which would take a kernel's result for a constant."
+            raise TypeError(describe(cause, fix="use `torch.compile` or `torch.export`"))
         if array.dtype not in self._dtypes:
             raise unsupported_dtype(label, array.dtype)
         if not (array.is_cuda or array.is_cpu):
@@ -285,6 +291,7 @@ class _Torch(Framework):
         names = {
             "raw_stream": getattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: self.stream(gpu)),
             "grad_enabled": torch.is_grad_enabled,
+            "is_watched": self._is_watched,
             "forward_ad": torch.autograd.forward_ad,
             "increment_version": torch._C._increment_version,
             "new_tensor": torch.empty,
@@ -305,7 +312,7 @@ class _Torch(Framework):
             strides="{x}.stride()",
             kind=("{x}.dtype", "{x}.device"),
             address="{x}.data_ptr()",
-            unfit="{x}.requires_grad and grad_enabled() or {x}.is_neg() or forward_ad._current_level >= 0",
+            unfit="{x}.requires_grad and grad_enabled() or {x}.is_neg() or is_watched()",
             stream=f"raw_stream({gpu.ordinal})",
             empty=empty,
             wrote="increment_version({x})",

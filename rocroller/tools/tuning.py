@@ -67,7 +67,7 @@ def tune(kernel: Kernel | KernelOnGrid, /, *args: Any, executor: Executor | None
 class _Search:
     def __init__(self, given: Kernel | KernelOnGrid, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._given: Kernel = given if isinstance(given, Kernel) else given.kernel
-        self._grid: Grid | None = None if isinstance(given, Kernel) else given.args[0]
+        self._grid: Grid | None = None if isinstance(given, Kernel) else given.grid
         self._arguments = arguments = Arguments(self._given._parameters, args, kwargs, self._grid)
         self._kernels: dict[str, Kernel] = {}
         self._values: dict[str, Any]

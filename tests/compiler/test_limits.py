@@ -128,3 +128,17 @@ def test_long_chains_of_numbers_indices_and_views_work(function):
     kernel = rr.kernel(function, tile=64)
     for step in (0.5, 2.0):
         np.testing.assert_array_equal(kernel(X, step), function(X, step), strict=True)
+
+
+def test_a_loop_with_more_accesses_than_are_compared_one_by_one():
+    @rr.kernel
+    def add_rows(x, rows):
+        for m in rr.grid(x.shape[0], 256):
+            for _ in rr.range(2):
+                for row in range(70):
+                    x[m] += rows[row, m]
+                x[m] = x[m][::-1]
+
+    x, rows = np.zeros(256, np.int32), np.arange(70 * 256, dtype=np.int32).reshape(70, 256)
+    add_rows(x, rows)
+    np.testing.assert_array_equal(x, rows.sum(0) + rows.sum(0)[::-1])

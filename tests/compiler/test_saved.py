@@ -112,7 +112,7 @@ def test_a_kernel_pickles_by_name_and_keeps_its_options():
     for kernel in (scale.configure(workgroup=128), rr.kernel(increment, workgroup=128)):
         copy = pickle.loads(pickle.dumps(kernel))
         assert (copy.__name__, copy.config) == (kernel.__name__, kernel.config)
-    assert pickle.loads(pickle.dumps(scale[3, 2])).args == ((3, 2),)
+    assert pickle.loads(pickle.dumps(scale[3, 2])).grid == (3, 2)
 
 
 def test_kernels_compile_in_other_processes():

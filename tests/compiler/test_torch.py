@@ -58,6 +58,7 @@ def test_a_gradient_is_never_dropped(tensor):
     attempts = {
         "Argument x requires a gradient": lambda: plain(x),
         "captured array x requires a gradient": lambda: rr.kernel(lambda y: x + y).with_backward(print)(x),
+        "x requires a gradient": lambda: plain.reference(x),
         "gives None": lambda: plain.with_backward(lambda *_: None)(x).sum().backward(),
         "gives 2 gradients, for 1": lambda: plain.with_backward(lambda g, *_: (g, g))(x).sum().backward(),
         "writes to out": lambda: rr.kernel(saxpby).with_backward(print)(x, x, tensor(4), 1, 1),
@@ -143,3 +144,47 @@ def test_torch_compile_keeps_a_kernel_that_only_prints_and_refuses_a_captured_te
     captures = rr.kernel(lambda y: x + y)
     with pytest.raises(Exception, match="captures x"):
         torch.compile(lambda y: captures(y), fullgraph=True, backend="aot_eager")(x)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_no_tracer_of_torchs_takes_a_result_for_a_constant(tensor):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    kernel, example, other = rr.kernel(increment), tensor(3), tensor(3)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return kernel(x) * 2
+
+    for _ in ("cold", "warm"):
+        kernel(example)
+    for graph in (make_fx(Model())(example), torch.export.export(Model(), (example,)).module()):
+        torch.testing.assert_close(graph(other), (other + 1) * 2)
+    with pytest.raises(TypeError, match=r"Argument x is being traced by `torch\.jit\.trace`"):
+        torch.jit.trace(Model(), example)
+
+
+def test_compiled_code_runs_between_torchs_graphs(tensor):
+    x = tensor(3)
+    plain, on_grid = (
+        rr.kernel(increment).compile(x),
+        rr.kernel(lambda x: rr.store(x, rr.program_id(0), 0))[1].compile(x),
+    )
+
+    def model(x):
+        y = plain(x * 2)
+        on_grid[2](y)
+        return y * 3
+
+    assert torch.compile(model, backend="aot_eager")(x).tolist() == [0, 0, pytest.approx((x[2].item() * 2 + 1) * 3)]
+
+
+def test_a_dtype_may_be_torchs(tensor):
+    x = tensor(3)
+    assert torch.equal(rr.kernel(lambda x, dtype: x.astype(dtype))(x, torch.bfloat16), x.bfloat16())
+
+
+def test_a_launch_that_was_made_beforehand_joins_the_graph(tensor):
+    launch, x = rr.kernel(lambda x: rr.store(x, rr.program_id(0), 0))[2], tensor(3)
+    result = torch.compile(lambda x: launch(x) or x + 1, fullgraph=True, backend="aot_eager")(x)
+    assert result.tolist() == [1, 1, (x[2] + 1).item()]

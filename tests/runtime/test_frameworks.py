@@ -92,5 +92,8 @@ for run in (rr.kernel(increment), rr.kernel(increment).reference):
     assert isinstance(y, jax.Array) and y.dtype == x.dtype and (y == x + 1).all()
 with pytest.raises(ValueError, match="destination is read-only"):
     rr.kernel(assign)(x, y)
+with pytest.raises(TypeError, match="x is being traced by JAX"):
+    jax.jit(rr.kernel(increment))(x)
+assert (jax.jit(lambda x: jax.pure_callback(rr.kernel(increment), x, x))(x) == x + 1).all()
 """
     subprocess.run([sys.executable, "-c", source], cwd=Path(__file__).parents[2], check=True)

@@ -64,6 +64,8 @@ def test_even_a_first_call_can_be_captured_in_a_graph(board, fake):
 
 
 def test_a_recognised_call_is_checked_as_a_first_one_is(board, fake, monkeypatch):
+    from torch.utils.flop_counter import FlopCounterMode
+
     kernel, general = rr.kernel(saxpby), count_general_calls(monkeypatch)
     x, y, out = (fake.tensor(range(8)) for _ in range(3))
 
@@ -80,6 +82,11 @@ def test_a_recognised_call_is_checked_as_a_first_one_is(board, fake, monkeypatch
     assert call(fake.tensor(range(16))[::2].as_subclass(OnGpu)) == [5 * n for n in range(8)]
     with pytest.raises(TypeError, match="resolve_neg"):
         call(torch._neg_view(x).as_subclass(OnGpu))
+    call(x)
+    with FlopCounterMode(display=False):  # as any mode that watches torch's operators, such as make_fx's
+        before = len(general)
+        kernel(x, y, out, 1.0, 1.0)
+        assert len(general) == before + 1
     learning = fake.tensor(range(8)).requires_grad_()
     with torch.no_grad():
         for _ in range(3):
@@ -97,3 +104,17 @@ def test_a_warm_kernel_is_traced_inline_when_another_calls_it(board, fake):
     rr.synchronize()
     assert result.tolist() == [12, 23]
     assert len(board.launches) == 1
+
+
+def test_a_launch_on_a_side_stream_follows_that_streams_earlier_work(board, fake):
+    kernel, x = rr.kernel(lambda x: x.__iadd__(1)), fake.tensor([0] * 4)
+    for _ in ("cold", "warm"):
+        kernel(x)
+    rr.synchronize()
+    fake.stream = SIDE
+    board.enqueue(SIDE, x.fill_, 3)
+    kernel(x)
+    board.wait_for_stream(0)
+    assert x.tolist() == [2] * 4
+    board.wait_for_stream(SIDE)
+    assert x.tolist() == [4] * 4
