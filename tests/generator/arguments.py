@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.generator.oracle import is_float
+from tests.generator.oracle import PACKED_BITS, is_float
 
 INTEGERS = ("int8", "int16", "int32", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 FLOATS = ("float16", "bfloat16", "float32", "float32", "float64")
@@ -22,6 +22,7 @@ class Argument(NamedTuple):
     layout: str = "C"  # one of LAYOUTS, or "broadcast"
     has_extremes: bool = False
     overlaps: str | None = None  # the argument whose buffer it lies in, if it fits there
+    packs: str | None = None  # the type of the elements that its bytes hold
 
 
 def _geometry(shape, layout):
@@ -40,6 +41,8 @@ def _geometry(shape, layout):
 def _elements(generator, count, dtype, has_extremes):
     if dtype.kind == "b":
         return generator.random(count) < 0.5
+    if dtype.name == "float8_e8m0fnu":
+        return generator.choice([0.5, 1, 2], count).astype(dtype)
     x = generator.integers(0 if dtype.kind == "u" else -3, 4, count).astype(dtype)
     if has_extremes:
         if is_float(dtype):
@@ -52,10 +55,16 @@ def _elements(generator, count, dtype, has_extremes):
     return x
 
 
+def _packed(generator, count, dtype):
+    codes = _elements(generator, 2 * count, np.dtype(dtype), has_extremes=False).view(np.uint8)
+    bits = np.unpackbits(codes[:, None], 1, PACKED_BITS[dtype], bitorder="little")
+    return np.packbits(bits, bitorder="little")[:count]
+
+
 def make(arguments, seed):
     """The arrays, and the buffers that hold them."""
     arrays, buffers = [], {}
-    for name, shape, dtype, layout, has_extremes, overlaps in arguments:
+    for name, shape, dtype, layout, has_extremes, overlaps, packs in arguments:
         dtype, (first, strides, extent) = np.dtype(dtype), _geometry(shape, layout)
         margin, buffer = _MARGIN // dtype.itemsize, buffers.get(overlaps)
         if buffer is None or buffer.dtype != dtype or buffer.size < extent + margin:
@@ -63,7 +72,9 @@ def make(arguments, seed):
             buffer = buffers[name] = np.ndarray(extent + 2 * margin, dtype, raw, -raw.ctypes.data % _MARGIN)
             buffer[:] = np.nan if is_float(dtype) else 101
             generator = np.random.default_rng([seed, *name.encode()])
-            buffer[margin:-margin] = _elements(generator, extent, dtype, has_extremes)
+            buffer[margin:-margin] = (
+                _packed(generator, extent, packs) if packs else _elements(generator, extent, dtype, has_extremes)
+            )
         strides = [stride * dtype.itemsize for stride in strides]
         arrays.append(np.ndarray(shape, dtype, buffer, (margin + first) * dtype.itemsize, strides))
     return arrays, buffers

@@ -13,7 +13,7 @@ from random import Random
 from rocroller.ir.errors import DeviceError
 from rocroller.runtime import devices
 from tests.generator.judging import DoesNotFit, Fault, Trial, shrunk
-from tests.generator.programs import generate
+from tests.generator.writing import generate
 from tests.judges import docket, llvm
 
 _BATCH = 50  # of code objects, since starting LLVM costs the most
@@ -27,10 +27,12 @@ def _gpu():
         return None
 
 
-def examine(trial, seed):
+def examine(trial, seed, device=None):
     """Every program runs on an emulator, and on an NVIDIA GPU if there is one. They take turns at the slower checks.
 
     Gives what was compiled."""
+    if device:
+        return [trial.on_device(device)]
     target = devices.AMD_ARCHITECTURES[seed % 3]
     compiled = [trial.on_device(f"emulator:{target}")]
     if _gpu():
@@ -65,6 +67,7 @@ def main():
     parser.add_argument("--start", type=int, default=int(time.time()), help="the first seed; by default, the time")
     parser.add_argument("--count", type=int, help="by default, until Ctrl-C")
     parser.add_argument("--judge", type=int, default=7, metavar="N", help="LLVM and ptxas see every Nth; 0 for none")
+    parser.add_argument("--device", help="run on this one alone, such as cuda:0")
     parser.add_argument("--shrink", action="store_true", help="make each failing program smaller")
     options = parser.parse_args()
     os.environ.update(ROCROLLER_CACHE_DIR="", ROCROLLER_VERIFY="0")
@@ -72,7 +75,7 @@ def main():
     for seed in itertools.islice(itertools.count(options.start), options.count):
         program, expected = generate(Random(seed))
         try:
-            compiled = examine(Trial(program, expected), seed)
+            compiled = examine(Trial(program, expected), seed, options.device)
             batch += [(seed, each) for each in compiled if each.kernels and options.judge and not seed % options.judge]
             tally["passed"] += 1
         except DoesNotFit as error:
@@ -80,7 +83,7 @@ def main():
             tally["did not fit"] += 1
         except Fault as fault:
             if options.shrink:
-                program = shrunk(program, functools.partial(examine, seed=seed), fault)
+                program = shrunk(program, functools.partial(examine, seed=seed, device=options.device), fault)
                 traceback.print_exception(fault.__cause__, limit=-6, file=sys.stdout)
             print(f"\nSeed {seed} fails in {fault}\n{program}")
             tally["failed"] += 1

@@ -55,13 +55,13 @@ def _blaming(stage):
         signal.signal(signal.SIGVTALRM, handler)
 
 
-def _compare(outcome, expected):
+def _compare(outcome, expected, rounding):
     assert outcome.keys() == expected.keys()
     for name, wanted in expected.items():
         ours, theirs = np.asarray(outcome[name]), np.asarray(oracle.plain(wanted))
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), f"{name} has the wrong type or shape"
         if oracle.is_float(ours.dtype):
-            tolerance = 0 if isinstance(wanted, oracle.Exact) else _ROUGH_TOLERANCE
+            tolerance = rounding if isinstance(wanted, oracle.Exact) else _ROUGH_TOLERANCE
             is_right = np.isclose(ours.astype(float), theirs.astype(float), tolerance, tolerance, equal_nan=True)
         else:
             is_right = ours == theirs
@@ -78,7 +78,7 @@ class Trial:
 
     def check(self, stage, run):
         with _blaming(stage):
-            _compare(self.program.outcome(run), self.expected)
+            _compare(self.program.outcome(run), self.expected, self.program.tolerance)
 
     def _traced(self, args):
         return self._kernel._traces.find(Arguments(self._kernel._parameters, args, {}, self.program.grid))
@@ -136,7 +136,7 @@ class Trial:
         except REFUSALS:
             return compiled
         with _blaming("guards"), rr.device(name), suppress(rr.GuardError):
-            _compare(other.outcome(compiled), expected)
+            _compare(other.outcome(compiled), expected, other.tolerance)
         return compiled
 
     def in_lanes(self, target):

@@ -3,18 +3,32 @@
 It refuses any run whose floats could depend on rounding or on the order of sums, so results compare exactly."""
 
 import itertools
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import ml_dtypes
 import numpy as np
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+PACKED_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6, "int4": 4}
 _LARGEST = 1 << 14  # with steps of 1/4, a thousand such add up exactly in float32
 _DEFAULT_TILE = 16
+_may_round = ContextVar("may_round", default=False)
 _METHODS = "sum prod max min any all argmax argmin cumsum cumprod copy swapaxes ravel squeeze"
 
 
 class Inexact(Exception):
     """The language allows more than one result."""
+
+
+@contextmanager
+def rounding(is_allowed):
+    """If it is allowed, floats are computed in float64 and round only when cast or stored."""
+    token = _may_round.set(is_allowed)
+    try:
+        yield
+    finally:
+        _may_round.reset(token)
 
 
 def is_float(dtype):
@@ -33,7 +47,7 @@ def plain(tree):
 
 def _converted(x, dtype):
     x, dtype = np.asarray(x), np.dtype(dtype)
-    if dtype.kind == "b" or not (is_float(x.dtype) or is_float(dtype)):
+    if dtype.kind == "b" or _may_round.get() or not (is_float(x.dtype) or is_float(dtype)):
         return x.astype(dtype)
     wide = x.astype(np.float64)
     result, finite = wide.astype(dtype), wide[np.isfinite(wide)]
@@ -63,7 +77,7 @@ def _computed(function, args, kwargs):
     dtype = result.dtype
     if dtype == np.float16 and BFLOAT16 in seen:
         dtype = np.float32 if np.dtype(np.float16) in seen else BFLOAT16
-    return Exact(_converted(function(*_mapped(widened, args), **kwargs), dtype))
+    return Exact(_converted(function(*_mapped(widened, args), **kwargs), np.float64 if _may_round.get() else dtype))
 
 
 class Exact(np.lib.mixins.NDArrayOperatorsMixin):
@@ -214,6 +228,17 @@ class Language:
 
     atomic_add, atomic_max, atomic_min = map(_atomic, (np.add, np.maximum, np.minimum))
     atomic_and, atomic_or, atomic_xor = map(_atomic, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
+
+    def packed(self, x, dtype):
+        width = PACKED_BITS[dtype]
+        bits = np.unpackbits(x.array, -1, bitorder="little")
+        codes = np.packbits(bits.reshape(*x.shape[:-1], bits.shape[-1] // width, width), -1, bitorder="little")
+        return Exact(codes[..., 0].view(dtype))
+
+    def block_scale(self, data, scales, block, axis):
+        if scales.shape[axis] != -(-data.shape[axis] // block):
+            raise ValueError
+        return data.astype("float32") * np.take(scales.astype("float32"), np.arange(data.shape[axis]) // block, axis)
 
     def scan(self, combine, x, axis):
         rows, reach = np.moveaxis(x, axis, 0).copy(), 1

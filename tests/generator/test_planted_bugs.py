@@ -11,7 +11,7 @@ from rocroller.passes.fusion.partition import Partition
 from rocroller.passes.lanes.combining import Combiner
 from rocroller.passes.pipelining.base import Pipeline
 from tests.generator.judging import Fault, Trial, shrunk
-from tests.generator.programs import generate
+from tests.generator.writing import generate
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.generator.hunt import examine
 from tests.generator.judging import Trial
-from tests.generator.programs import generate
+from tests.generator.writing import generate
 
 
 @pytest.mark.parametrize("seed", range(30))
