@@ -196,7 +196,7 @@ class Arguments:
         if type(value) in NUMBER_TYPES:
             self._leaf(Part(label, type(value)), value)
         elif (branches := trees.branches_of(value)) is not None:
-            keys = tuple(map(constant_key, value)) if isinstance(value, dict) else len(value)
+            keys = tuple(map(constant_key, value)) if isinstance(value, trees.DICTS) else len(value)
             self._parts.append(Part(label, (type(value), keys)))
             for key, child in branches:
                 self._visit(child, f"{label}[{key!r}]", depth + 1)

@@ -54,8 +54,8 @@ class _Reader(Source):
         children = [f"{local}_{place}" for place in range(len(branches))]
         self._decline_if(f"len({local}) != {len(branches)}" if branches else local)
         if branches:
-            self.lines.append(f"{', '.join(children)}, = {local}{'.values()' * isinstance(tree, dict)}")
-        if branches and isinstance(tree, dict):
+            self.lines.append(f"{', '.join(children)}, = {local}{'.values()' * isinstance(tree, trees.DICTS)}")
+        if branches and isinstance(tree, trees.DICTS):
             only_text = all(type(key) is str for key in tree)
             keys = f"tuple({local})" if only_text else f"tuple(map(constant_key, {local}))"
             self._note(self.modes, keys, local, tree)

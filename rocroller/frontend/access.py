@@ -37,6 +37,13 @@ def _is_mask(key: Any) -> bool:
     return isinstance(key, (Tensor, np.ndarray)) and key.dtype == dtypes.bool_
 
 
+def _is_same_key(read: Any, written: Any) -> bool:
+    """For `x[a:b] += y`, Python makes one slice for the read and another for the write."""
+    if type(read) is type(written) is slice:
+        return read.start is written.start and read.stop is written.stop and read.step is written.step
+    return read is written
+
+
 @handles(operator.getitem)
 def getitem(tensor: Any, key: Any) -> Tensor:
     x = values.usable(tensor)
@@ -63,7 +70,7 @@ def setitem(tensor: Any, key: Any, new: Any) -> None:
         aligned = values.gathered(mask, mask.dims + (1,) * (x.ndim - mask.ndim), expr.positions(mask.ndim))
         key, value = ..., where(aligned, values.from_node(values.converted(value, x.dtype)), x)
     update = value.cell.update
-    if update is not None and update.x is x and update.key is key:
+    if update is not None and update.x is x and _is_same_key(update.key, key):
         selection = update.selection
         if update.addend is not None and grid_sums.add_across_grid(x, selection, update.addend):
             return

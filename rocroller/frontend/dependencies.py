@@ -20,14 +20,14 @@ import numpy as np
 
 from rocroller.frontend import bytecode, trees, values
 from rocroller.frontend.bytecode import WHOLE, Key, Paths
-from rocroller.frontend.python_values import MISSING, PLAIN, is_installed, is_same
+from rocroller.frontend.python_values import MISSING, PLAIN, global_of, is_installed, is_lazy, is_same
 from rocroller.frontend.state import current
 from rocroller.frontend.tensor import Tensor
 
 _DEEPEST = 12  # steps along one path; an object that answers to any attribute has no end
 _MOST_ITEMS = 16  # of a container of plain values that are checked one by one
 _EVERYTHING: Paths = {WHOLE: {}}
-_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_CONTAINERS = (list, tuple, *trees.DICTS, set, frozenset, deque)
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 _DESCRIPTORS: dict[type, str] = {
     property: "fget",
@@ -141,6 +141,9 @@ class Dependencies:
     # The walk. Each method gives the value, or a copy that holds proxies where the place allows one.
 
     def _follow(self, value: Any, place: _Place, paths: Paths = _EVERYTHING) -> Any:
+        if is_lazy(value):  # its import fails, and so would any code that names it
+            self._check(place.source, type(value), "type({value}) is {expected}")
+            return value
         if values.is_array(value):
             return self._array(value, place)
         is_fixed = isinstance(value, PLAIN) or (isinstance(value, ModuleType) and is_installed(value))
@@ -179,11 +182,11 @@ class Dependencies:
             return self._object(items, place._replace(can_replace=False))
         listed, place = list(items), place._replace(within=(*place.within, id(items)))
         self._check(place.source, type(items), "type({value}) is {expected}")
-        keys: Iterable[Any] = listed if isinstance(items, dict) else range(len(items))
+        keys: Iterable[Any] = listed if isinstance(items, trees.DICTS) else range(len(items))
         is_long = len(listed) > _MOST_ITEMS and all(isinstance(item, PLAIN) for item in listed)
-        if isinstance(items, (dict, set, frozenset)) or is_long:
+        if isinstance(items, (*trees.DICTS, set, frozenset)) or is_long:
             self._check(place.source, listed, "same_items({value}, {expected})")
-            keys = keys if isinstance(items, dict) else ()
+            keys = keys if isinstance(items, trees.DICTS) else ()
         else:
             self._check(f"len({place.source})", len(items))
         if not is_installed(type(items)):
@@ -276,7 +279,7 @@ class Dependencies:
             return changes
 
         new_globals = replaced(
-            reads.globals, lambda name: (scope.get(name, MISSING), f"{self._constant(scope)}.get({name!r}, MISSING)")
+            reads.globals, lambda name: (global_of(scope, name), f"{self._constant(scope)}.get({name!r}, MISSING)")
         )
         new_cells = replaced(reads.cells, lambda name: _cell(cells[name], self._constant(cells[name])))
         attributes = [*(name for name in _DEFAULTS if getattr(function, name)), *(vars(function).keys() & self._names)]
@@ -307,7 +310,7 @@ def _is_data(holder: Any, step: Any) -> bool:
     if isinstance(step, Key):
         if type(holder) in (list, tuple):
             return isinstance(step.value, int) and -len(holder) <= step.value < len(holder)
-        return type(holder) is dict and step.value in holder
+        return type(holder) in trees.DICTS and step.value in holder
     if step is WHOLE or isinstance(holder, FunctionType):
         return False
     found = _class_attribute(holder if isinstance(holder, type) else type(holder), step)
@@ -338,6 +341,8 @@ def _changed(holder: Any, changes: dict[Any, Any]) -> Any:
         for step, value in changes.items():
             result[step.value if isinstance(step, Key) else fields.index(step)] = value
         return getattr(holder, "_make", tuple)(result)
+    if isinstance(holder, trees.DICTS) and not isinstance(holder, dict):
+        return type(holder)({**holder, **{step.value: value for step, value in changes.items()}})
     if isinstance(holder, ModuleType):
         result = ModuleType(holder.__name__)
         vars(result).update(vars(holder))

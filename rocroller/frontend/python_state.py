@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.frontend import bytecode
-from rocroller.frontend.python_values import MISSING, PLAIN, is_installed, is_same
+from rocroller.frontend.python_values import MISSING, PLAIN, is_installed, is_lazy, is_same
 from rocroller.frontend.spans import Span
 from rocroller.frontend.state import Scope, Trace, refusal
 from rocroller.frontend.tensor import ASSIGN_IN_PLACE, Number, Tensor
@@ -50,7 +50,7 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 def _variables(frame: FrameType) -> dict[str, _Variable]:
     scope = frame.f_globals
-    named = {name: scope[name] for name in frame.f_code.co_names if name in scope}
+    named = {name: scope[name] for name in frame.f_code.co_names if name in scope and not is_lazy(scope[name])}
     return {name: _Variable(value, _parts(value)) for name, value in (named | dict(frame.f_locals)).items()}
 
 

@@ -6,6 +6,8 @@ import enum
 import functools
 import os
 import sys
+import types
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -37,6 +39,18 @@ def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(is_same, a, b))
     return isinstance(a, (*PLAIN, MethodType, BuiltinFunctionType)) and bool(a == b)
+
+
+def is_lazy(value: Any) -> bool:
+    return type(value) is getattr(types, "LazyImportType", None)
+
+
+def global_of(scope: dict[str, Any], name: str) -> Any:
+    """A lazy import is carried out, as reading it would: what it holds must be known before the trace."""
+    if is_lazy(scope.get(name)):
+        with suppress(Exception):  # the function will meet this itself, if it gets there
+            eval(name, scope)
+    return scope.get(name, MISSING)
 
 
 @functools.cache

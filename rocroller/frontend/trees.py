@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rocroller.ir.errors import describe
 from rocroller.ir.limits import MOST_NESTING
 
+DICTS: tuple[type[dict[Any, Any]], ...] = (dict, getattr(builtins, "frozendict", dict))
+
 
 def branches_of(tree: Any) -> list[tuple[Any, Any]] | None:
     """Each child with its index or key; None for a leaf."""
-    if isinstance(tree, dict):
+    if isinstance(tree, DICTS):
         return list(tree.items())
     return list(enumerate(tree)) if isinstance(tree, (tuple, list)) else None
 
 
 def like(tree: Any, children: Sequence[Any]) -> Any:
     """A container of the same sort, with other children."""
-    if isinstance(tree, dict):
-        return dict(zip(tree, children, strict=True))
+    if isinstance(tree, DICTS):
+        return (dict if isinstance(tree, dict) else DICTS[-1])(zip(tree, children, strict=True))
     if hasattr(tree, "_make"):
         return tree._make(children)
     return tuple(children) if isinstance(tree, tuple) else list(children)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from math import gcd, inf
 
 from rocroller.ir import expr, ops
@@ -29,28 +29,33 @@ def _step(x: Index, along: Var, starts_run: Callable[[Index], bool] = lambda x: 
     """What `x` gains from one element to the next within a run, if its divisions change only between runs.
 
     `starts_run` says whether a value is a multiple of the run's length at each run's first element."""
-    if not isinstance(x, Expr) or along not in x.free:
-        return 0
-    if (slope := expr.slope(x, along)) is not None:
-        return slope
-    if type(x) is Call:
-        steps = [_step(arg, along, starts_run) for arg in x.args]
-        if all(step == 0 for step in steps):
+
+    @cache  # parts are shared, as in a chain of rolls
+    def step_of(x: Index) -> Index | None:
+        if not isinstance(x, Expr) or along not in x.free:
             return 0
-        if x.function in ("floordiv", "mod") and steps == [1, 0] and all(map(starts_run, x.args)):
-            return int(x.function == "mod")
-        if x.function == "negative" and steps[0] in (1, -1):
-            return 0 if starts_run(x.args[0] if steps[0] == 1 else x.args[0] + 1) else None
-        return None
-    total: Index = 0
-    for atoms, coefficient in expr.terms_of(x).items():
-        moving = [(atom, step) for atom in atoms if (step := _step(atom, along, starts_run)) != 0]
-        if moving:
-            (atom, step), *others = moving
-            if others or step is None:
-                return None
-            total += expr.product(other for other in atoms if other is not atom) * step * coefficient
-    return total
+        if (slope := expr.slope(x, along)) is not None:
+            return slope
+        if type(x) is Call:
+            steps = [step_of(arg) for arg in x.args]
+            if all(step == 0 for step in steps):
+                return 0
+            if x.function in ("floordiv", "mod") and steps == [1, 0] and all(map(starts_run, x.args)):
+                return int(x.function == "mod")
+            if x.function == "negative" and steps[0] in (1, -1):
+                return 0 if starts_run(x.args[0] if steps[0] == 1 else x.args[0] + 1) else None
+            return None
+        total: Index = 0
+        for atoms, coefficient in expr.terms_of(x).items():
+            moving = [(atom, step) for atom in atoms if (step := step_of(atom)) != 0]
+            if moving:
+                (atom, step), *others = moving
+                if others or step is None:
+                    return None
+                total += expr.product(other for other in atoms if other is not atom) * step * coefficient
+        return total
+
+    return step_of(x)
 
 
 def span_of(access: Node) -> tuple[Index, Index]:

@@ -1,5 +1,6 @@
 """Stale code never runs, and what a function does not read never makes it trace again."""
 
+import builtins
 import collections
 import dataclasses
 import functools
@@ -143,7 +144,41 @@ def f(x):
     S = VALUE if S is None else S
     return x * S
 --- S = NEW
+== common constants as keys
+table = {None: {-1: {"": VALUE}}, 7: 0}
+def f(x): return x * table[None][-1][""]
+--- table[None][-1][""] = NEW
 """
+PLACES_SINCE_3_15 = """\
+== lazy import
+sys.modules["settings"].S = VALUE
+lazy import settings
+def f(x): return x * settings.S
+--- sys.modules["settings"].S = NEW
+== lazy name
+sys.modules["settings"].S = VALUE
+lazy from settings import S
+lazy import a_module_that_is_missing
+def f(x): return x * S if x.ndim else a_module_that_is_missing
+--- S = NEW
+== lazy import beside a captured array, in a loop
+lazy import settings
+sys.modules["settings"].S, one = VALUE, np.float32([1])
+def f(x):
+    y = x * one
+    for _ in rr.range(1): y *= settings.S
+    return y
+--- sys.modules["settings"].S = NEW
+== frozendict
+table = frozendict(s=[VALUE], t=0)
+def f(x): return x * table["s"][0]
+--- table["s"][0] = NEW
+== whole frozendict
+table = frozendict(s=[VALUE])
+def f(x): return [x * s for s in [*items for items in table.values()]][0]
+--- table["s"][0] = NEW
+"""
+PLACES += PLACES_SINCE_3_15 * (sys.version_info >= (3, 15))
 CASES = {case.partition("\n")[0]: case.partition("\n")[2].split("--- ") for case in PLACES.split("\n== ")[1:]}
 
 
@@ -210,6 +245,17 @@ def test_a_captured_array_is_an_argument_in_every_way(run):
 
     run(f, sample(3))
     assert_matches(total, np.exp(weights.T) @ sample(3))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="there is no frozendict")
+def test_a_frozendict_goes_in_and_comes_out_as_a_dict_does():
+    frozendict, x = builtins.frozendict, np.float32([1, 2])
+    kernel = rr.kernel(lambda given: frozendict(y=given["x"] * given["s"]))
+    for run in (kernel, kernel.reference, kernel.compile(frozendict(x=x, s=1), target="gfx942")):
+        for given in (frozendict(x=x, s=2), frozendict(x=x, s=3), frozendict(x=-x, s=4)):
+            result = run(given)
+            assert type(result) is frozendict
+            assert_matches(result["y"], given["x"] * given["s"])
 
 
 def test_a_constant_argument_is_watched_too():

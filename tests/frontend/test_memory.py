@@ -332,3 +332,13 @@ def test_a_loop_may_be_shorter_than_its_pipeline(stages):
         for n in range(6):
             first_rows[1](np.arange(1, 21, dtype=np.int32).reshape(5, 4), n, out)
     assert out.tolist() == [0, 10, 36, 78, 136, 210]
+
+
+def test_a_sum_over_a_grid_may_go_into_any_slice(run):
+    def column_sums(x, first):
+        out = rr.zeros(x.shape[1], x.dtype)
+        for m in rr.grid(x.shape[0], 2):
+            out[first:] += x[m, first:].sum(0)  # Python makes two slices of this
+        return out
+
+    assert run(column_sums, np.ones((5, 3), np.float32), 1).tolist() == [0, 5, 5]

@@ -122,7 +122,7 @@ class ProductWriter(Writer):
         if is_softmax:
             self.has_extremes, self.tolerance = False, _SOFTMAX_TOLERANCES[self.dtype]
             self.numbers["f"] = choice([0.1, 0.3, 1.0, 2.5, -0.2])
-        with self.block(f"for m in rr.grid({self.spelled(m.extent)}, {m.tile}):"):
+        with self.block(f"for (m,) in rr.grid(({self.spelled(m.extent)},), ({m.tile},)):"):
             self.scope.grid = (m,)
             self.write(f"queries = {self.matrix((m, depth))}")
             for name, columns, value in (("peak", 1, "-np.inf"), ("total", 1, 0), ("acc", depth, 0)):
