@@ -1,6 +1,6 @@
 """Draw the README's chart from the output of the GPU benchmarks.
 
-    python scripts/draw_chart.py .benchmarks/races.json docs/speed.svg"""
+python scripts/draw_chart.py .benchmarks/races.json docs/speed.svg"""
 
 import json
 import re
