@@ -28,6 +28,7 @@ _CHUNK_BITS = 10
 _CHUNK = 1 << _CHUNK_BITS
 _ROW_CLASSES = (16, 64, 256, _CHUNK)  # few, since each is a compile of its own
 _COPIES_OF_BINS, _SHARING_BINS = 128, 1024  # and how many adjacent values are counted in one copy
+_SMALLEST_GROUP = 4  # of elements that one key stands for, while the groups that hold a row's best are found
 _MOST_PICKED = 8  # up to this many least keys, one reduction for each is cheaper than a sort
 
 
@@ -178,6 +179,8 @@ def _order_rows(sources: Keys, order: _Order, count: int | None, wanted: slice, 
         outputs = [values.unset(dims, dtype) for dtype in (order.dtype, dtypes.int64)[: 1 + order.numbered][wanted]]
         _by_chunks(sources, outputs, chunk, count, lambda tiles, along: order.decode(least(tiles, along))[wanted])
         return outputs
+    if count and count <= _CHUNK // _SMALLEST_GROUP and order.packed and not are_keys:
+        return _from_best_groups(sources[0], order, count, wanted)
     if count is not None and count <= _CHUNK // 4:
         candidates = [values.unset((*rows, expr.cdiv(length, _CHUNK) * count), dtype) for dtype in order.types]
         _by_chunks(sources, candidates, _CHUNK, count, least)
@@ -190,6 +193,29 @@ def _order_rows(sources: Keys, order: _Order, count: int | None, wanted: slice, 
     return order.decode(
         keys if count is None else [_taken(key, len(rows), count, expr.position(len(rows))) for key in keys]
     )[wanted]
+
+
+def _from_best_groups(x: Any, order: _Order, count: int, wanted: slice) -> Keys:
+    """The least `count` keys lie in the `count` groups whose least keys are least, so only those are sorted."""
+    (*rows, length), group = x.dims, _CHUNK >> (count - 1).bit_length()
+    each_row = (1,) * len(rows)
+
+    def keys_at(row: Sequence[Any], index: Any) -> Any:
+        (key,) = order.encode(access.load(x, (*row, index)), index)
+        return np.where(index < values.for_user(length), key, limits_of(key.dtype)[1])
+
+    leaders = values.unset((*rows, expr.cdiv(length, group)), dtypes.int64)
+    for *spans, along in control.spans_of_grid(leaders.dims, (*each_row, 2 * _CHUNK // group)):
+        row = [span.start for span in spans]
+        leaders[(*row, along)] = keys_at(row, along.index[:, None] * group + _places((group,), 0)).min(1)
+    (places,) = _order_rows([leaders], order, count, slice(1, None), are_keys=True)
+    outputs = [values.unset((*rows, count), dtype) for dtype in (order.dtype, dtypes.int64)[wanted]]
+    for *spans, _ in control.spans_of_grid((*rows, 1), (*each_row, 1)):
+        row, at = [span.start for span in spans], _places((count * group,), 0)
+        keys = keys_at(row, access.load(places, (*row, at // group)) // group * group + at % group)
+        for output, result in zip(outputs, order.decode(_least([keys], 0, count))[wanted], strict=True):
+            output[(*row, slice(None))] = result
+    return outputs
 
 
 def _ordered(a: Any, axis: Any, numbered: bool, count: int | None = None, wanted: slice = slice(None)) -> Keys:

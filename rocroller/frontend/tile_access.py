@@ -18,7 +18,7 @@ from rocroller.frontend.tensor import Tensor
 from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.dtypes import DType
 from rocroller.ir.expr import Index
-from rocroller.ir.nodes import Shape
+from rocroller.ir.nodes import Node, Shape
 
 _MOST_PAIRS = 4096  # that are compared at once; more take a loop
 
@@ -95,10 +95,25 @@ def gather(x: Tensor, selection: Selection) -> Tensor:
 
 def pick(x: Tensor, selection: Selection, axis: int) -> Tensor:
     """One element of each row of a tensor not in memory. As a reduction, it joins the kernel that computes x."""
-    own = expr.positions(x.ndim)
-    hits = _hits(selection, x.dims, sizes.replaced(own, axis, 0), own)
-    picked: Any = np.max(np.where(hits, _bits(x), 0), axis, keepdims=True, initial=0)
-    return _from_bits(picked, x)
+    own, trace, node, later = expr.positions(x.ndim), current(), values.read(x), []
+    first = sizes.replaced(own, axis, 0)
+    # Work with a row's constants is done after the pick, which then need not wait for them.
+    while node.op.arity and len(varying := {arg for arg in node.args if _varies_along(arg, axis)}) == 1:
+        later.append(node)
+        (node,) = varying
+    source = values.from_node(node)
+    bits = np.where(_hits(selection, x.dims, first, own), _bits(source), 0)
+    picked = values.read(_from_bits(np.max(bits, axis, keepdims=True, initial=0), source), node.dtype)
+    for step in reversed(later):
+        args = [picked if arg is node else trace.view(arg, picked.shape, first) for arg in step.args]
+        node, picked = step, trace.emit(step.op, args, step.dtype, picked.shape, **step.attrs)
+    result: Any = values.from_node(picked, x.dtype, x.weak)
+    return result if selection.mask is None else np.where(selection.mask, result, x.dtype.type(0))
+
+
+def _varies_along(node: Node, axis: int) -> bool:
+    is_plain = node.op in (ops.VIEW, ops.CONSTANT, ops.NUMBER)
+    return not is_plain or expr.position(axis) in expr.free_variables(node.expressions())
 
 
 def _scattered(ufunc: np.ufunc, dtype: DType, x: Tensor, selection: Selection, value: Tensor) -> Any:

@@ -46,6 +46,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "division_shift": (division_shift, "division_shift({})"),
     "best_product_tile": (best_product_tile, f"best_product_tile({', '.join(['{}'] * 12)})"),
     "best_sharing": (best_sharing, f"best_sharing({', '.join(['{}'] * 9)})"),
+    "clip": (lambda x, least, most: min(max(x, least), most), "min(max({}, {}), {})"),
     "bit_length": (lambda x: int(x).bit_length(), "int({}).bit_length()"),
     # Python's operators and conversions, on numbers of any type
     "add": (operator.add, "({} + {})"),

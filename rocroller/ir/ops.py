@@ -244,7 +244,7 @@ GLOBAL_TO_SHARED = _declare("global_to_shared", Effect.WRITES, "buffer immediate
 CLUSTER_LOAD = _declare(
     "cluster_load", Effect.READS, "immediate"
 )  # (address, int32 place of a workgroup in its cluster)
-CLUSTER_BARRIER = _declare("cluster_barrier", Effect.WRITES)
+CLUSTER_BARRIER = _declare("cluster_barrier", Effect.WRITES, "orders_global")
 # (a, b, the piece's c): done at AWAIT_PRODUCTS
 GROUP_MMA = _declare("group_mma", Effect.WRITES, "scheme piece arrangements in_place")
 SIGNALS = _declare(

@@ -64,7 +64,7 @@ class KernelPrinter:
         self.run(self.region)
         declarations = [f".reg .{kind} {_PREFIXES[kind]}<{count}>;" for kind, count in self.counts.items()]
         head = f".visible .entry {launch.kernel}(\n" + ",\n".join(parameters) + f"\n)\n.reqntid {launch.workgroup}\n"
-        head += f".reqnctapercluster {launch.cluster}\n{{" if launch.cluster > 1 else "{"
+        head += f".reqnctapercluster {launch.cluster}\n.maxnreg 128\n{{" if launch.cluster > 1 else "{"
         return "\n  ".join([head, *declarations, *self.preamble, *self.lines, "ret;"]) + "\n}\n"
 
     def new(self, kind: str) -> str:
@@ -244,7 +244,10 @@ class KernelPrinter:
         )
 
     def _cluster_barrier(self, node: Node) -> None:
-        self.lines += "barrier.cluster.arrive.aligned;", "barrier.cluster.wait.aligned;"
+        """Releasing waits for the whole GPU's memory. Shared memory has no cache, so its own unit's fence will do."""
+        relaxed = "fence.acq_rel.cta;", "barrier.cluster.arrive.relaxed.aligned;"
+        self.lines += ("barrier.cluster.arrive.aligned;",) if node.attrs["orders_global"] else relaxed
+        self.lines.append("barrier.cluster.wait.aligned;")
 
     def _shared_store(self, node: Node) -> None:
         address = self.shared_address(node)

@@ -32,10 +32,11 @@ def next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def size_class(n: int) -> int:
-    """The least power of two, or one and a half times one, that is at least n."""
-    power = next_power_of_two(n)
-    return power * 3 // 4 if power > 8 and n <= power * 3 // 4 else power
+def size_class(n: int, steps: int) -> tuple[int, int]:
+    """The sizes just below n and at least n, of those that go from each power of two to the next in so many steps."""
+    step = max(next_power_of_two(n) // (2 * steps), min(next_power_of_two(n), 8) // 2, 1)
+    size = max(-(-n // step), 1) * step
+    return size - step, size
 
 
 def shrunk(size: int, context: Context, least: int = 1, every: int = 1, phase: int = 0) -> int:

@@ -33,7 +33,7 @@ def test_sorts_are_stable_and_put_nan_last(run, shape, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "k", "dtype"),
-    [((5, 30), 3, "f4"), ((5, 12), 12, "i2"), (9, 2, "f8"), ((2, 3000), 4, "f4"), (5, 0, "f4")],
+    [((5, 30), 3, "f4"), ((5, 12), 12, "i2"), (9, 2, "f8"), ((2, 3000), 4, "f4"), (1030, 50, "i2"), (5, 0, "f4")],
 )
 def test_topk_gives_the_lowest_index_first_on_ties(run, shape, k, dtype):
     x = _awkward(shape, dtype)

@@ -85,6 +85,11 @@ def variance_and_sum(x, y):
     return x.var(1), (y * y).sum(1)
 
 
+def log_likelihood(x, labels):
+    shifted = x - x.max(1, keepdims=True)
+    return np.take_along_axis(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)), labels, 1).sum()
+
+
 LONG = rr.spec((2048, 1 << 19), rr.float32)
 INDICES, PAIRS = rr.spec((4096, 1), rr.int64), rr.spec((4096, 6), rr.int64)
 PASSES = {  # a function, its arguments, and the launches and loads that it takes
@@ -92,6 +97,7 @@ PASSES = {  # a function, its arguments, and the launches and loads that it take
     "check beside an unrolled gather": (lambda x, i: x[i].sum(1), [ROWS, PAIRS], 1, 16),
     "one element of a computed row": (lambda x, i: np.take_along_axis(softmax(x), i, 1), [ROWS, INDICES], 1, 2),
     "a long row's variance": (variance_and_sum, [LONG, LONG], 2, 2),
+    "a loss over long rows": (log_likelihood, [LONG, rr.spec((2048, 1), rr.int64)], 2, 6),
     "nested reductions": (lambda x: (x[:, None] * x).sum(2).max(1), [rr.spec((200, 3), rr.float32)], 1, 6),
 }
 
@@ -135,6 +141,17 @@ def test_long_rows_are_reduced_before_they_are_overwritten(device):
     ours, theirs = sample((300, 3)), sample((300, 3))
     assert_matches(rr.kernel(centre)(ours), centre(theirs))
     np.testing.assert_array_equal(ours, theirs)
+
+
+@each_vendor
+def test_a_long_row_gives_its_maximum_and_its_exponentials_in_one_pass(device):
+    def log_sum_exp(x):
+        return np.log(np.exp(x - x.max(1, keepdims=True)).sum(1)) + x.max(1)
+
+    x = sample((6, 17_001))
+    x[0], x[1, :9000], x[2, 5], x[3, 16_000], x[4] = -np.inf, -np.inf, np.inf, np.nan, np.linspace(-200, 200, 17_001)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(rr.kernel(log_sum_exp)(x), log_sum_exp(widened(x)), rtol=1e-6)
 
 
 @pytest.mark.parametrize("length", [2, 3, 5, 8, 9])

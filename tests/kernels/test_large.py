@@ -11,6 +11,7 @@ from rocroller.amdgpu.targets import TARGETS
 from rocroller.ir.config import Config
 from rocroller.ir.evaluate import evaluate
 from rocroller.ir.plan import steps_of
+from rocroller.nvptx.targets import TARGETS as NVIDIA
 from rocroller.passes.context import Context
 from rocroller.passes.pipeline import lower
 from tests.frontend.tracing import traced
@@ -75,3 +76,17 @@ def test_more_than_2_to_the_32_elements(device):
 
     mark[2**31 + 9](x)
     assert x[: 2**31 + 9].eq(3).all() and x[2**31 + 9] == 1
+
+
+@pytest.mark.parametrize("shape", [(4000, 17), (17, 4097), (16, 5120), (2, 40_008)])
+@pytest.mark.parametrize("target", [TARGETS["gfx942"], NVIDIA["sm_90"]], ids=lambda target: target.name)
+def test_large_arrays_have_finer_classes_of_row(shape, target):
+    """A chip of one unit finds these arrays large. On sm_90, a cluster holds each of the longest rows."""
+
+    def normalise(x, out):
+        out[...] = softmax(x)
+
+    x, out = sample(shape, np.float16), np.zeros(shape, np.float16)
+    program, facts, arguments, _ = traced(normalise, x, out)
+    evaluate(lower(program, Context(replace(target, compute_units=1), Config(), facts)), facts.values, arguments)
+    np.testing.assert_allclose(out, softmax(widened(x)), rtol=1e-3, atol=1e-7)

@@ -14,17 +14,20 @@ from rocroller.ir.nodes import Role
 from rocroller.passes import tiling
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.context import Context
-from rocroller.passes.fusion.terms import Fused
+from rocroller.passes.fusion.terms import Fused, Term
 
 _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
-_ACCUMULATORS = 2  # words for each element of that tile; with more, the tile is smaller
+_LOOP_BYTES, _MOST_CROWDING = 8, 4  # loaded and carried for each element of that tile; with more, the tile is smaller
+_LINE_BYTES = 128
 _SMALL_PER_UNIT, _SMALL_PER_LANE = 2048, 4  # with so few elements, a launch lasts as long as one lane's work
+_LARGE_PER_UNIT = 1 << 16  # with so many, a row's padding costs more than compiling for more classes of length
 _COLUMNS = 128  # side by side, where a reduction runs across rows
 _SHORT_ROW = 64
 _COMBINED_COLUMNS = 16
 _PARTS = (8, 128, 2048)  # of a split row, that are combined at a time
-_WORKGROUPS_PER_UNIT = 8  # that a split reduction aims for
+_FEW_PER_UNIT, _WORKGROUPS_PER_UNIT = 6, 16  # workgroups: a reduction with fewer is split, and aims for so many
+_SHALLOW = (16, 32)  # depths of products that would leave much of the usual tile empty
 
 
 def merge_axes(kernel: Fused, context: Context) -> None:
@@ -82,7 +85,9 @@ class Tiling:
     whole: list[int] = field(default_factory=list)  # parallel axes that fit one tile
     split: tuple[int, Index] | None = None  # a looped axis that workgroups share, and the length of each one's part
     may_cluster: bool = False  # several workgroups may hold a tile between them
+    is_brief: bool = False  # there is too little work to fill the GPU
     parts_at_once: int = 1
+    least: dict[int, int] = field(default_factory=dict)  # the lengths that some axes of one tile are known to have
     combining: Tiling | None = None  # of the kernel that combines the parts, if it differs
 
 
@@ -90,7 +95,7 @@ def longest_resident(across: bool, is_read_twice: bool, context: Context) -> int
     """The most elements of a row that are held in registers, rather than looped over."""
     limit = tiling.shrunk(_LONGEST_RESIDENT_COLUMN if across else tiling.LONGEST_RESIDENT_ROW, context)
     if not across and is_read_twice and not context.shrink and not context.config.workgroup:
-        return limit * 2 * context.target.largest_cluster  # at twice the usual registers
+        return limit * max(context.target.largest_cluster, 2)
     return limit
 
 
@@ -108,24 +113,33 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
         return dict(zip(axes, sizes, strict=True))
 
     rows = fastest_first(kernel.stored if kernel.rows is None else kernel.rows)
-    widest = max(term.attrs["buffer"].dtype.itemsize for term in kernel.terms if "buffer" in term.attrs)
+    widest = max(term.attrs["buffer"].dtype.itemsize for term in _largest_accesses(kernel))
     budget, result = tiling.streaming_budget(4 if kernel.inner else widest, context), Tiling({}, rows[::-1])
     loop_tile = tiling.shrunk(_LOOP_TILE, context)
     elements = expr.product(kernel.extents[axis] for axis in (*rows, *kernel.inner))
     if is_small := tiling.at_most(elements, _SMALL_PER_UNIT * context.target.compute_units, context):
         budget = loop_tile = min(budget, _SMALL_PER_LANE * tiling.WAVES * context.target.wave)
+        result.is_brief = bool(kernel.inner)
+    is_large = not is_small and not tiling.at_most(elements, _LARGE_PER_UNIT * context.target.compute_units, context)
     across = bool(kernel.inner and fastest) and fastest[0] in rows  # each row's elements are far apart
     if kernel.inner:
         limit = longest_resident(across, _would_read_twice(kernel), context)
         result.may_cluster = limit > tiling.LONGEST_RESIDENT_ROW
-        if (resident := _whole_axes(kernel, limit, context)) is not None:
-            result.sizes = resident
-            rows_in_budget = tiling.next_power_of_two((budget if is_small else 2 * budget) // prod(resident.values()))
+        if (resident := _whole_axes(kernel, limit, is_large, context)) is not None:
+            result.sizes, result.least = resident
+            rows_in_budget = tiling.next_power_of_two(
+                (budget if is_small else 2 * budget) // prod(resident[0].values())
+            )
             budget = max(rows_in_budget, tiling.shrunk(32, context) if across else 1)
         else:
             budget = tiling.shrunk(_COLUMNS, context) if across else 1
             result.looped, result.may_cluster = kernel.inner, False
     result.sizes |= streaming(rows, budget, transposes=not kernel.inner, shares=across)
+    if is_large and not kernel.inner and len(rows) > 1:
+        length = _snug(kernel.extents[rows[0]], result.sizes[rows[0]], _LINE_BYTES // widest, context)
+        if length != result.sizes[rows[0]]:
+            budget = tiling.next_power_of_two(prod(result.sizes.values())) // length
+            result.sizes |= {rows[0]: length} | streaming(rows[1:], budget)
     if given := context.config.tile_shape:
         tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
         result.sizes |= {axis: size for axis, size in tiled if axis in rows and len(given) <= len(kernel.stored)}
@@ -139,23 +153,34 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
         ):
             result.whole.append(axis)
     if result.looped:
-        words = max(
-            (sum(x.dtype.itemsize for t in wave for x in t.node.args) // 4 for wave in kernel.waves()), default=1
-        )
-        shares = tiling.next_power_of_two(prod(result.sizes.values()) * -(-words // _ACCUMULATORS))
-        budget = max(loop_tile // shares, 1)
+        carried = [sum(x.dtype.itemsize for term in wave for x in term.node.args) for wave in kernel.waves()]
+        loaded = sum(term.node.dtype.itemsize for term in _largest_accesses(kernel) if term.op is ops.LOAD)
+        crowding = min(-(-(max(carried, default=0) + loaded) // _LOOP_BYTES), _MOST_CROWDING)
+        budget = max(loop_tile // tiling.next_power_of_two(prod(result.sizes.values()) * crowding), 1)
         in_order = any(term.op is ops.REDUCE and term.node.attrs["identity"] is None for term in kernel.terms)
         result.sizes |= dict.fromkeys(kernel.inner, 1)
         result.sizes |= streaming(kernel.inner[-1:] if in_order else fastest_first(kernel.inner), budget)
         result.split = _split(kernel, result, in_order, context)
         if result.split and not _writes_rows(kernel):  # narrow tiles, so that many workgroups combine the parts
             narrow = {axis: min(result.sizes[axis], _COMBINED_COLUMNS) for axis in rows}
-            result.combining = replace(result, sizes=result.sizes | narrow, whole=[])
+            result.combining = replace(result, sizes=result.sizes | narrow, whole=[], is_brief=True)
     if result.split:
         parts = expr.cdiv(kernel.extents[result.split[0]], result.split[1])
         last = result.combining or result
         last.parts_at_once = next(n for n in _PARTS if n == _PARTS[-1] or tiling.at_most(parts, n, context))
     return result
+
+
+def _largest_accesses(kernel: Fused) -> list[Term]:
+    """Those that run over the most axes. Others, such as a row's index or scale, cost little."""
+    ranks = {term: len(kernel.axes_in(term.index)) for term in kernel.terms if "buffer" in term.attrs}
+    return [term for term, rank in ranks.items() if rank == max(ranks.values())]
+
+
+def _snug(extent: Index, size: int, least: int, context: Context) -> int:
+    """The size, halved if that keeps the tiles from reaching more than an eighth past the extent."""
+    sizes = [size >> n for n in range((size // least).bit_length())] if size.bit_count() == 1 else []
+    return next((each for each in sizes if tiling.at_most(-extent % each * 8 - extent, 0, context)), size)
 
 
 def _writes_rows(kernel: Fused, checks: bool = True) -> bool:
@@ -180,19 +205,27 @@ def _contiguous_axes(kernel: Fused) -> list[int]:
     return [axis for axis, weight in weights.most_common() if weight * 20 > max(weights.values())]
 
 
-def _whole_axes(kernel: Fused, limit: int, context: Context) -> dict[int, int] | None:
-    """Tiles that hold all of each inner axis, if together they are within the limit."""
-    facts, extents = context.facts, [kernel.extents[axis] for axis in kernel.inner]
-    least = [1 if isinstance(extent, int) or len(extents) > 1 else 4 for extent in extents]
-    sizes = [max(tiling.size_class(facts.example(e)), low) for e, low in zip(extents, least, strict=True)]
-    if prod(sizes) > limit:
-        facts.prefers(expr.less(limit >> len(extents) - 1, expr.product(extents)), "the rows are long")
+def _whole_axes(
+    kernel: Fused, limit: int, is_large: bool, context: Context
+) -> tuple[dict[int, int], dict[int, int]] | None:
+    """Tiles that hold all of each inner axis, if together they are within the limit; and the axes' least lengths."""
+    facts, extents = context.facts, {axis: kernel.extents[axis] for axis in kernel.inner}
+    if prod(tiling.size_class(facts.example(extent), 2)[1] for extent in extents.values()) > limit:
+        facts.prefers(expr.less(limit >> len(extents) - 1, expr.product(extents.values())), "the rows are long")
         return None
-    for extent, size, low in zip(extents, sizes, least, strict=True):
-        facts.holds(expr.at_most(extent, size), f"{extent}, which is reduced, is at most {size}")
-        below = tiling.size_class(size * 2 // 3) if size > 8 else size // 2
-        facts.prefers(size == low or expr.less(below, extent), f"{extent}, which is reduced, is over {below}")
-    return {axis: e if isinstance(e, int) and e else s for axis, e, s in zip(kernel.inner, extents, sizes, strict=True)}
+    sizes, least, shortest = {}, {}, 4 if len(extents) == 1 else 1
+    for axis, extent in extents.items():
+        if isinstance(extent, int):
+            sizes[axis] = max(extent, 1)
+            continue
+        below, size = tiling.size_class(max(facts.example(extent), shortest), 4 if is_large else 2)
+        sizes[axis], reason = size, f"{extent}, which is reduced, is"
+        facts.holds(expr.at_most(extent, size), f"{reason} at most {size}")
+        if size > shortest and (facts.holds if is_large else facts.prefers)(
+            expr.less(below, extent), f"{reason} over {below}"
+        ):
+            least[axis] = below + 1 if is_large else 0
+    return sizes, least
 
 
 def _split(kernel: Fused, chosen: Tiling, in_order: bool, context: Context) -> tuple[int, Index] | None:
@@ -201,7 +234,7 @@ def _split(kernel: Fused, chosen: Tiling, in_order: bool, context: Context) -> t
     steps = {axis: expr.cdiv(kernel.extents[axis], size) for axis, size in chosen.sizes.items()}
     row_tiles = expr.product(steps[axis] for axis in chosen.parallel)
     axis = kernel.inner[0] if in_order else max(kernel.inner, key=lambda axis: int(facts.example(steps[axis])))
-    if not facts.prefers(expr.less(row_tiles, _WORKGROUPS_PER_UNIT // 2 * units), "there are few rows to reduce"):
+    if not facts.prefers(expr.less(row_tiles, _FEW_PER_UNIT * units), "there are few rows to reduce"):
         return None
     if not facts.holds(expr.less(4, steps[axis]), "the rows to reduce are long"):
         return None
@@ -220,6 +253,11 @@ def _product_tiling(kernel: Fused, context: Context) -> Tiling:
     tile = context.config.tile_shape
     if not tile:
         tile = tiling.product_tile(extents, batches, [term.node for term in products], len(products), context)
+        if len(products) == 1 and products[0].node.args[0].dtype.itemsize == 2:
+            tile = (
+                *tile[:2],
+                next((k for k in _SHALLOW if k < tile[2] and tiling.at_most(extents[2], k, context)), tile[2]),
+            )
     elif len(tile) != 3:
         cause = f"The option tile is (m, n, k) for a matrix product, not {context.config.tile}."
         raise ValueError(describe(cause, products[0].node.line))

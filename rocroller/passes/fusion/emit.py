@@ -83,13 +83,15 @@ class Emitter:
             self.spans[axis] = start, tile_size(start, stop, size)
         for axis in {*self.kernel.inner, *self.tiling.whole} - set(self.tiling.looped):
             self.spans[axis] = 0, expr.minimum(sizes[axis], extents[axis])
+            if least := self.tiling.least.get(axis):  # so that the elements before it need no masks
+                self.spans[axis] = 0, expr.call("clip", extents[axis], least, sizes[axis], lo=least, hi=sizes[axis])
         if split:
             self.part = self.surroundings.variable()
             bounds.append((self.part, self.part_count, 1))
         line, region = self.b.line, self.b.record((), lambda: body() or ())  # type: ignore[func-returns-value]
         variables, stops, steps = zip(*bounds, strict=True) if bounds else ((), (), ())
         self.b.line = line
-        hints: dict[str, Any] = {"may_cluster": True} if self.tiling.may_cluster else {}
+        hints: dict[str, Any] = {name: True for name in ("may_cluster", "is_brief") if getattr(self.tiling, name)}
         self.b.nest(ops.GRID, (), [region], variables=variables, stops=stops, steps=steps, **hints)
 
     @property

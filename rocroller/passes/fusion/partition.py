@@ -218,7 +218,9 @@ class Partition:
         demands = {key: term for value in values for key, term in self.wanted[value].items()}
         forced = any(value in self.cuts or value in self.exported for value in values)
         if values and (forced or not self.can_inline(node, demands)):
-            kernel, index = self.first_user(node, demands) or self.kernel_for(node, values, None)
+            kernel, index = (
+                self.first_user(node, demands) or self.sibling(node, demands) or self.kernel_for(node, values, None)
+            )
             for value in values:
                 self.store_in_temporary(kernel, value, index)
             demands = self.wanted[values[0]]
@@ -242,6 +244,17 @@ class Partition:
         ):
             return None
         return (first, index) if self.has_elements(first.extents) and self.claim_rows(first, node, index) else None
+
+    def sibling(self, node: Node, demands: Demands) -> tuple[Fused, tuple[Index, ...]] | None:
+        """The next kernel, if it only reduces rows like these, so that one pass can serve both."""
+        kernel = self.steps[-1] if self.steps else None
+        if node.op is not ops.REDUCE or not isinstance(kernel, Fused) or any(key[0] is kernel for key in demands):
+            return None
+        shape, rows = node.results[0].shape, (node.args[0].shape, node.attrs["axes"])
+        if kernel.reductions != {rows} or [kernel.extents[axis] for axis in kernel.stored] != _long(shape):
+            return None
+        index = _index_over(shape, kernel.stored)
+        return (kernel, index) if kernel.rows == kernel.stored and self.claim_rows(kernel, node, index) else None
 
     def is_worth_repeating(self, node: Node, demands: Demands) -> bool:
         """Whether to compute an elementwise value wherever it is wanted, rather than once, into memory."""

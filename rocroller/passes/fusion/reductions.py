@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
-from math import prod
+from math import inf, prod
 
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import Rewriter
@@ -16,13 +16,15 @@ from rocroller.passes.context import Context
 from rocroller.passes.fusion.axes import longest_resident
 from rocroller.passes.fusion.cuts import is_inline
 from rocroller.passes.fusion.emit import Spreader
+from rocroller.passes.tiling import LONGEST_RESIDENT_ROW
 
 _MOST_UNROLLED = 16  # elements, where the shape is constant
 _EXACT_LENGTHS, _MASKED_LENGTH = (2, 3, 4, 8), 8  # of an axis that varies; few, since each is a compile of its own
 
 
 def restate_reductions(program: Program, context: Context) -> Program:
-    """Write short reductions out element by element, and take a long row's variance in the same pass as its mean."""
+    """Write short reductions out element by element, and take one pass for a long row's mean and variance, or for its
+    maximum and sum of exponentials."""
     restater = _Restater(list(_outside_grids(program.body)), context)
     return restater.run(program) if restater.reductions else program
 
@@ -34,10 +36,14 @@ def _outside_grids(region: Region) -> Iterator[Node]:
             yield from _outside_grids(inner)
 
 
-def _is_sum(node: Node) -> bool:
+def _reduces_with(node: Node, op: ops.Op, identity: float) -> bool:
     return (
-        node.op is ops.REDUCE and [x.op for x in node.regions[0].body] == [ops.ADD] and node.attrs["identity"] == (0,)
+        node.op is ops.REDUCE and [x.op for x in node.regions[0].body] == [op] and node.attrs["identity"] == (identity,)
     )
+
+
+def _is_sum(node: Node) -> bool:
+    return _reduces_with(node, ops.ADD, 0)
 
 
 class _Restater(Rewriter):
@@ -50,11 +56,12 @@ class _Restater(Rewriter):
             for arg in node.args:
                 self.users[arg].append(node)
         self.moments: dict[Node, Sequence[Node]] = {}  # for a sum of squared deviations: those of x and x * x
+        self.taken: dict[Node, Sequence[Node]] = {}  # sums of exponentials that came with their maxima
 
     def visit(self, old: Node) -> None:
         self.line = old.line
-        is_open = old in self.reductions
-        if is_open and (results := self.from_moments(old) or self.unrolled(old) or self.summed(old)):
+        ways = (self.taken.get, self.from_moments, self.unrolled, self.summed, self.with_exponentials)
+        if old in self.reductions and (results := next(filter(None, (way(old) for way in ways)), None)):
             self.new.update(zip(old.results, results, strict=True))
         else:
             super().visit(old)
@@ -147,6 +154,48 @@ class _Restater(Rewriter):
         count = self.number(expr.product(x.shape[axis] for axis in axes), float64, shape)
         slope = self.apply(ops.FMA, count, centre, self.apply(ops.MULTIPLY, first, -2.0))
         return [self.cast(self.apply(ops.MAXIMUM, self.apply(ops.FMA, centre, slope, second), 0.0), float32)]
+
+    # Sums of exponentials
+
+    def with_exponentials(self, node: Node) -> Sequence[Node]:
+        """A maximum whose rows would be read again, or held, only for sum(exp(x - maximum))."""
+        x, axes = node.args[0], node.attrs["axes"]
+        if not _reduces_with(node, ops.MAXIMUM, -inf) or x.dtype != float32 or self.context.config.math == "exact":
+            return ()
+        total = next((later for later in self.following(node) if _is_of_exponentials(later, node)), None)
+        if total is None:
+            return ()
+        limit = longest_resident(len(x.shape) - 1 not in axes, True, self.context)
+        limit = min(limit, LONGEST_RESIDENT_ROW) if self.users[total.args[0]] == [total] else limit
+        if not self.facts.prefers(expr.less(limit, expr.product(x.shape[axis] for axis in axes)), "the rows are long"):
+            return ()
+        region = self.record([parameter(float32) for _ in range(4)], self.rescaled)
+        peak, faded = self.reduce([self.current(x), self.constant(1.0, float32, x.shape)], axes, region, (-inf, 0.0))
+        self.taken[total] = [
+            self.apply(ops.ADD, faded, self.apply(ops.SUBTRACT, peak, peak))
+        ]  # NaN unless it is finite
+        return [peak]
+
+    def rescaled(self, peak: Node, total: Node, other_peak: Node, other_total: Node) -> Sequence[Node]:
+        """Each total is relative to its peak. Where two infinite peaks give a NaN, fmin makes it 1."""
+        apply, gap = self.apply, self.apply(ops.SUBTRACT, peak, other_peak)
+        fade = apply(ops.FMIN, apply(ops.TABLE["exp"], apply(ops.NEGATIVE, apply(ops.ABSOLUTE, gap))), 1.0)
+        rises = apply(ops.LESS, peak, other_peak)
+        lower, higher = apply(ops.WHERE, rises, total, other_total), apply(ops.WHERE, rises, other_total, total)
+        return apply(ops.MAXIMUM, peak, other_peak), apply(ops.FMA, lower, fade, higher)
+
+
+def _is_of_exponentials(total: Node, peak: Node) -> bool:
+    """Whether a sum is that of exp(x - peak), where `peak` reduces the same rows of x."""
+    axes = peak.attrs["axes"]
+    if not _is_sum(total) or total.attrs["axes"] != axes or total.args[0].op is not ops.TABLE["exp"]:
+        return False
+    (shifted,) = total.args[0].args
+    if shifted.op is not ops.SUBTRACT or shifted.args[0] is not peak.args[0]:
+        return False
+    centre, own = shifted.args[1], zip(expr.positions(len(shifted.shape)), shifted.shape, strict=True)
+    kept = tuple(0 if size == 1 else at for axis, (at, size) in enumerate(own) if axis not in axes)
+    return centre.op is ops.VIEW and centre.args == peak.results and centre.attrs == {"index": kept, "when": 1}
 
 
 def _is_of_deviations(total: Node, x: Node, axes: tuple[int, ...]) -> bool:

@@ -51,7 +51,7 @@ def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
         )
     TileLowering(index, team.threads, body).run(body)
     if team.cluster > 1:  # shared memory must outlive its readers
-        b.emit(ops.CLUSTER_BARRIER)
+        b.emit(ops.CLUSTER_BARRIER, orders_global=False)
     region, arguments = b.region, _take_arguments(b.region)
     launch = Launch(
         kernel=name,

@@ -154,7 +154,7 @@ class MemoryLowering:
         for word in places:
             places[word], address = address, address + 4 * threads
             b.emit(ops.SHARED_STORE, (own, word), immediate=places[word])
-        b.emit(ops.CLUSTER_BARRIER) if is_remote else b.emit(ops.BARRIER, orders_global=False)
+        b.emit(ops.CLUSTER_BARRIER if is_remote else ops.BARRIER, orders_global=False)
 
         def fetch(word: Node, distance: int) -> Node:
             if is_remote:

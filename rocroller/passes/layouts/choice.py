@@ -30,6 +30,20 @@ from rocroller.passes.tiling import next_power_of_two
 ACCESSES = (ops.LOAD, ops.STORE, ops.ATOMIC)
 _MOST_PACKED = 4  # elements that it takes to fill whole bytes
 _LEAST_OPERAND_RUN = 4  # bytes that a lane loads of a product's small operand, even if other lanes load them too
+_TINY = 4  # elements along an axis, such as a point's coordinates
+_SCANNED_RUN = 16  # adjacent elements in a lane, where combining costs more than the accesses lose
+_CHEAP = (
+    ops.ADD,
+    ops.MULTIPLY,
+    ops.MAXIMUM,
+    ops.MINIMUM,
+    ops.AND,
+    ops.OR,
+    ops.XOR,
+    ops.FMA,
+    ops.WHERE,
+    *ops.COMPARISONS,
+)
 _SUMMED_RUN_BYTES = 8  # that a lane should write at once, where a product reads across the rows that were loaded
 
 
@@ -66,14 +80,16 @@ class LayoutChoice:
             self.enrol(node)
         for node in nodes:
             self.connect(node)
-        self.team = choose_team([_operand(node) for node in self.groups], "may_cluster" in grid.attrs, context)
+        self.team = choose_team([_operand(node) for node in self.groups], grid, context)
         self.threads = self.team.threads
         self.choose_for_products([node for node in nodes if node.op is ops.DOT])
         for group in sorted(dict.fromkeys(self.groups.values()), key=_precedence, reverse=True):
             if group.layout is None:
                 accesses = [node for node in group.members if node.op in ACCESSES]
                 dense, reduced = self.dense_accesses(group), _reduced_axes(group)
-                self.spread(group, self.streaming(group.sizes, accesses, group.summed, dense, reduced=reduced))
+                scanned = _costly_scan_axis(group)
+                layout = self.streaming(group.sizes, accesses, group.summed, dense, reduced=reduced, scanned=scanned)
+                self.spread(group, layout)
 
     def __getitem__(self, node: Node) -> Layout | None:
         group = self.groups.get(node)
@@ -203,6 +219,7 @@ class LayoutChoice:
         dense: Sequence[tuple[Node, Rate]] = (),
         longest: int = VECTOR_BYTES,
         reduced: Sequence[int] = (),
+        scanned: int | None = None,
     ) -> Layout:
         """Lanes side by side in memory, each with the widest vector that the accesses allow.
 
@@ -212,7 +229,9 @@ class LayoutChoice:
         for access in (*(direct or accesses), *(access for access, _ in dense)):
             votes[fastest_axis(access)] += 2 + (access.op is ops.STORE)
         del votes[None]
-        order = sorted(range(len(sizes)), key=lambda n: (sizes[n] > 1, votes[n], n not in reduced, n), reverse=True)
+        # Where every operand is broadcast, a lane that has all of a tiny axis shares its work along that axis.
+        least = 1 if accesses or dense else _TINY
+        order = sorted(range(len(sizes)), key=lambda n: (sizes[n] > least, votes[n], n not in reduced, n), reverse=True)
         fastest, share = order[0], 1 << max(prod(sizes) // self.threads, 1).bit_length() - 1
         share = max(share, _LEAST_OPERAND_RUN * bool(self.schemes and _are_byte_loads(accesses)))
         widths = [self.indices.widest(x, fastest, min(share, longest)) for x in accesses if fastest_axis(x) == fastest]
@@ -222,6 +241,8 @@ class LayoutChoice:
                 # Packed bytes move as words at least; and as vectors, if nothing wider wants lanes side by side.
                 groups = min(VECTOR_BYTES if not widths else 4, max(share // down, 1))
                 run = max(run, down * (groups if self.indices.widest(access, fastest, groups * up) > 1 else 1))
+        if scanned == fastest:  # each run takes its own shuffles, and each of those two combinations
+            run = max(run, min(share, _SCANNED_RUN, next_power_of_two(sizes[fastest])))
         is_atomic = any(x.op is ops.ATOMIC and fastest_axis(x) == fastest for x in accesses)  # they have no vectors
         runs = {fastest: 1 if is_atomic else run}
         if len(order) > 1 and sizes[order[1]] > 1 and accesses and not direct and not dense:
@@ -241,6 +262,12 @@ def _reduced_axes(group: _Group) -> list[int]:
     """Reducing what a loop has accumulated happens too seldom to matter."""
     reductions = [x for x in group.members if x.op is ops.REDUCE and x.args[0].op is not ops.PARAMETER]
     return [axis for node in reductions for axis in node.attrs["axes"]]
+
+
+def _costly_scan_axis(group: _Group) -> int | None:
+    scans = [node for node in group.members if node.op is ops.SCAN]
+    costly = (node for node in scans if any(x.op.arity and x.op not in _CHEAP for x in node.regions[0].body))
+    return next((node.attrs["axis"] for node in costly), None)
 
 
 def _operand(node: Node) -> Node:

@@ -18,6 +18,8 @@ from rocroller.passes.tiling import LONGEST_RESIDENT_ROW, WAVES, next_power_of_t
 
 _FEWEST_ELEMENTS = 4  # of the largest tile, for each lane: one vector
 _MOST_ELEMENTS = 32
+_CLUSTERED_THREADS = 256  # few, so that one workgroup loads while another on its unit waits for its cluster
+_BRIEF_THREADS = 512  # where a launch lasts as long as one lane's work
 _ACCUMULATORS = 64  # for each lane
 _PRODUCT_WAVES = 8  # beyond these, each wave is allowed too few registers for its accumulators
 _WIDE_FRAGMENT = 256  # bits in each lane
@@ -45,12 +47,13 @@ def _has_wide_fragments(tile: Node, target: Target) -> bool:
     )
 
 
-def choose_team(tiles: Sequence[Node], may_cluster: bool, context: Context) -> Team:
+def choose_team(tiles: Sequence[Node], grid: Node, context: Context) -> Team:
     target = context.target
     largest = max(tiles, key=lambda tile: prod(tile.sizes), default=None)
     elements = prod(largest.sizes) if largest else 1
-    most = target.largest_cluster if may_cluster and not context.config.workgroup else 1
-    cluster = min(next_power_of_two(elements // LONGEST_RESIDENT_ROW), most)
+    most = target.largest_cluster if "may_cluster" in grid.attrs and not context.config.workgroup else 1
+    cluster = min(next_power_of_two(-(-elements // (_MOST_ELEMENTS * _CLUSTERED_THREADS))), most)
+    cluster = cluster if elements > LONGEST_RESIDENT_ROW else 1
     if largest and elements > 2 * target.unit_registers * cluster:
         cause = (
             f"A tile of shape {largest.sizes} is too large for {target.name}, "
@@ -65,13 +68,14 @@ def choose_team(tiles: Sequence[Node], may_cluster: bool, context: Context) -> T
             raise ResourceError.at(cause, largest.line, "use smaller tiles, or a larger workgroup")
         return team
     if cluster > 1:
-        return Team(LONGEST_RESIDENT_ROW // _MOST_ELEMENTS, cluster)
+        return Team(_CLUSTERED_THREADS, cluster)
 
     def waves_for(count: int, each: int) -> int:
         return next_power_of_two(count // (each * target.wave))
 
-    waves = min(waves_for(elements, _FEWEST_ELEMENTS), WAVES)
+    usual = _BRIEF_THREADS // target.wave if "is_brief" in grid.attrs else WAVES
+    waves = min(waves_for(elements, _FEWEST_ELEMENTS), usual)
     if results := [prod(tile.sizes) for tile in tiles if tile.op is ops.DOT]:
         most = WAVES if any(_has_wide_fragments(tile, target) for tile in tiles) else _PRODUCT_WAVES
         return Team(target.wave * max(waves, min(waves_for(max(results), _ACCUMULATORS), most)))
-    return Team(min(target.wave * max(waves, waves_for(elements, _MOST_ELEMENTS)), LARGEST_WORKGROUP))
+    return Team(min(target.wave * max(waves, waves_for(elements * 4 // 5, _MOST_ELEMENTS)), LARGEST_WORKGROUP))
