@@ -25,7 +25,7 @@ _LARGE_PER_UNIT = 1 << 16  # with so many, a row's padding costs more than compi
 _COLUMNS = 128  # side by side, where a reduction runs across rows
 _SHORT_ROW = 64
 _COMBINED_COLUMNS = 16
-_PARTS = (8, 128, 2048)  # of a split row, that are combined at a time
+_PARTS = (8, 256, 2048)  # of a split row, that are combined at a time
 _FEW_PER_UNIT, _WORKGROUPS_PER_UNIT = 6, 16  # workgroups: a reduction with fewer is split, and aims for so many
 _SHALLOW = (16, 32)  # depths of products that would leave much of the usual tile empty
 
@@ -113,7 +113,12 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
         return dict(zip(axes, sizes, strict=True))
 
     rows = fastest_first(kernel.stored if kernel.rows is None else kernel.rows)
-    widest = max(term.attrs["buffer"].dtype.itemsize for term in _largest_accesses(kernel))
+    accesses = [term for term in kernel.terms if "buffer" in term.attrs]
+    full = [
+        term for term in accesses if _axes_touched(kernel, term) >= {*rows, *kernel.inner}
+    ]  # the others cost little
+    widest = max(term.attrs["buffer"].dtype.itemsize for term in full or accesses)
+    loaded = sum(term.attrs["buffer"].dtype.itemsize for term in full if term.op is ops.LOAD)
     budget, result = tiling.streaming_budget(4 if kernel.inner else widest, context), Tiling({}, rows[::-1])
     loop_tile = tiling.shrunk(_LOOP_TILE, context)
     elements = expr.product(kernel.extents[axis] for axis in (*rows, *kernel.inner))
@@ -124,6 +129,8 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
     across = bool(kernel.inner and fastest) and fastest[0] in rows  # each row's elements are far apart
     if kernel.inner:
         limit = longest_resident(across, _would_read_twice(kernel), context)
+        if limit > tiling.LONGEST_RESIDENT_ROW:  # the registers that would hold one or two rows of words
+            limit //= tiling.next_power_of_two(min(loaded // 4 - 1, _MOST_CROWDING))
         result.may_cluster = limit > tiling.LONGEST_RESIDENT_ROW
         if (resident := _whole_axes(kernel, limit, is_large, context)) is not None:
             result.sizes, result.least = resident
@@ -154,8 +161,8 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
             result.whole.append(axis)
     if result.looped:
         carried = [sum(x.dtype.itemsize for term in wave for x in term.node.args) for wave in kernel.waves()]
-        loaded = sum(term.node.dtype.itemsize for term in _largest_accesses(kernel) if term.op is ops.LOAD)
         crowding = min(-(-(max(carried, default=0) + loaded) // _LOOP_BYTES), _MOST_CROWDING)
+        crowding = 1 if is_small else crowding
         budget = max(loop_tile // tiling.next_power_of_two(prod(result.sizes.values()) * crowding), 1)
         in_order = any(term.op is ops.REDUCE and term.node.attrs["identity"] is None for term in kernel.terms)
         result.sizes |= dict.fromkeys(kernel.inner, 1)
@@ -171,10 +178,8 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
     return result
 
 
-def _largest_accesses(kernel: Fused) -> list[Term]:
-    """Those that run over the most axes. Others, such as a row's index or scale, cost little."""
-    ranks = {term: len(kernel.axes_in(term.index)) for term in kernel.terms if "buffer" in term.attrs}
-    return [term for term, rank in ranks.items() if rank == max(ranks.values())]
+def _axes_touched(kernel: Fused, access: Term) -> set[int]:
+    return set(kernel.axes_in(access.index if access.operands else [access.attrs["offset"]]))
 
 
 def _snug(extent: Index, size: int, least: int, context: Context) -> int:
