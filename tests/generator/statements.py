@@ -42,7 +42,8 @@ class Writer(Expressions):
     @property
     def program(self):
         options = dict(self.options)
-        is_wide = any(len(each.shape) > 3 for each in self.arguments)  # then the other axes make a huge tile
+        most_axes = 2 if np.size(options.get("tile")) == 3 and len(self.lines) > 2 else 3
+        is_wide = any(len(each.shape) > most_axes for each in self.arguments)  # then the other axes make a huge tile
         if is_wide or (np.size(options.get("tile")) == 3) != any(" @ " in line for line in self.lines):
             options.pop("tile", None)
         lines, arguments = tuple(self.lines), tuple(self.arguments)
