@@ -41,6 +41,14 @@ assert not {{"rocroller.passes.pipeline", "rocroller.amdgpu.backend"}} & set(sys
     assert done.returncode == 0, done.stderr
 
 
+def test_a_saved_or_pickled_product_runs_on_its_device(device, tmp_path):
+    a, b = floats(70, 128, dtype=np.float16), floats(128, 48, dtype=np.float16)
+    compiled = rr.kernel(lambda a, b: a @ b).compile(a, b)
+    compiled.save(tmp_path / "product")
+    for copy in (rr.Compiled.load(tmp_path / "product"), pickle.loads(pickle.dumps(compiled))):
+        assert_array_equal(copy(a, b), (a.astype(np.float32) @ b).astype(np.float16))
+
+
 def test_a_loaded_kernel_shows_what_the_original_does_and_saves_the_same_bytes(path, monkeypatch):
     original, loaded = scale.compile(floats(5), 2.0, dtype=np.int32, target="gfx950"), rr.Compiled.load(path)
     for view in (lambda c: c.assembly, lambda c: c.kernels, rr.Compiled.explain, rr.Compiled.ir):

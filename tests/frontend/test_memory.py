@@ -5,9 +5,10 @@ import pytest
 
 import rocroller as rr
 from rocroller.ir import ops
-from tests.frontend.tracing import assert_as_numpy, assert_matches, eagerly, emulated, sample, traced
+from tests.frontend.tracing import assert_as_numpy, assert_matches, eagerly, emulated, everywhere, sample, traced
 
 
+@everywhere
 def test_padding_reaches_no_reduction(run):
     def statistics(x, out):
         for m in rr.grid(x.shape[0], 4):
@@ -19,6 +20,7 @@ def test_padding_reaches_no_reduction(run):
     np.testing.assert_allclose(out, [3, 14 / 3, -1, 413.536, 12, 12], rtol=1e-5)
 
 
+@everywhere
 def test_padding_reaches_no_product(run):
     def product(a, b):
         out = rr.empty((2, 2), a.dtype)
@@ -42,10 +44,12 @@ def test_padding_reaches_no_product(run):
         (np.arange(24).reshape(3, 2, 4).transpose(1, 0, 2), [[6, 38, 70], [22, 54, 86]]),
     ],
 )
+@everywhere
 def test_any_strides_are_honoured(run, x, sums):
     assert run(lambda x: x.sum(-1), x).tolist() == sums
 
 
+@everywhere
 def test_empty_arrays_behave_as_in_numpy(run):
     x = np.ones((2, 0), np.float32)
     results = run(lambda x, y: (x @ y, x.sum(1), x.mean(1), y + 1, np.sort(x)), x, np.ones((0, 3), np.float32))
@@ -295,6 +299,7 @@ def test_offsets_past_two_gibibytes(run, dtype):
     assert run(lambda x: x.sum(1), x).tolist() == [6, 22, 38]
 
 
+@everywhere
 def test_a_copy_into_an_output_with_other_strides(run):
     x = np.arange(6).reshape(2, 3).T
     out = np.empty_like(x)
@@ -319,7 +324,7 @@ def test_a_launch_may_be_long_on_any_axis(axis):
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3, 4])
-def test_a_loop_may_be_shorter_than_its_pipeline(stages):
+def test_a_loop_may_be_shorter_than_its_pipeline(stages, device):
     @rr.kernel(stages=stages)
     def first_rows(x, n, out):
         total = rr.zeros(4, x.dtype)
@@ -328,9 +333,8 @@ def test_a_loop_may_be_shorter_than_its_pipeline(stages):
         out[n] = total.sum()
 
     out = np.ones(6, np.int32)
-    with rr.device("emulator:gfx942"):
-        for n in range(6):
-            first_rows[1](np.arange(1, 21, dtype=np.int32).reshape(5, 4), n, out)
+    for n in range(6):
+        first_rows[1](np.arange(1, 21, dtype=np.int32).reshape(5, 4), n, out)
     assert out.tolist() == [0, 10, 36, 78, 136, 210]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import rocroller as rr
 from rocroller.ir import dtypes
-from tests.frontend.tracing import assert_as_numpy, assert_matches, sample
+from tests.frontend.tracing import assert_as_numpy, assert_matches, everywhere, sample
 
 NUMPY_TYPES = sorted(dtypes.SUPPORTED - dtypes.MINIFLOATS - dtypes.NIBBLES - {dtypes.bfloat16}, key=str)
 UFUNCS = sorted(
@@ -61,18 +61,21 @@ def test_indices_never_wrap(run):
     )
 
 
+@everywhere
 def test_division_floors(run):
     a, b = np.array([-7, 7, -7, 7, -1, 5], np.int32), np.array([2, -2, -2, 2, 2, 0], np.int32)
     assert_as_numpy(run, lambda a, b, n: (a // b, a % b, a // -2, a % n, rr.cdiv(a, 4), rr.cdiv(-9, n)), a, b, 4)
     assert rr.cdiv(-9, 4) == -2
 
 
+@everywhere
 def test_the_first_nan_wins(run):
     nan, inf = np.nan, np.inf
     x = np.array([[nan, 2, 5], [inf, nan, 1], [nan, nan, nan], [3, 7, 7], [-inf, -inf, -inf]], np.float32)
     assert_as_numpy(run, lambda x: (x.max(1), x.argmax(1), x.argmin(1), np.maximum(x, 4)), x)
 
 
+@everywhere
 def test_softmax_survives_infinities(run):
     def softmax(x):
         weights = np.exp(x - x.max())
@@ -97,6 +100,7 @@ def test_narrow_floats_round_only_where_the_rules_say(run, dtype):
     assert out.tolist() == [2**-12, 0, 0, 0, 0]
 
 
+@everywhere
 def test_products_accumulate_widely(run):
     x, square = np.full((3, 300), 127, np.int8), np.full((16, 16), 1 + 2**-12, np.float32)
     assert_matches(run(lambda x: x @ x.T, x), np.full((3, 3), 300 * 127**2, np.int32))

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytest
 
 import rocroller as rr
 from rocroller import frontend
@@ -15,6 +16,7 @@ from rocroller.ir.expr import Var
 from rocroller.ir.facts import Facts
 from rocroller.ir.nodes import Buffer, Program
 from rocroller.ir.verify import verify
+from rocroller.runtime import devices
 
 
 class Example(NamedTuple):
@@ -77,6 +79,18 @@ def eagerly(function, *args, grid=None, **options):
 def emulated(function, *args, grid=None, **options):
     with rr.device("emulator:gfx942"):
         return _launcher(function, grid, options)(*args)
+
+
+def on_cuda(function, *args, grid=None, **options):
+    try:
+        devices.named("cuda:0")
+    except rr.DeviceError as error:
+        pytest.skip(str(error))
+    with rr.device("cuda:0"):
+        return _launcher(function, grid, options)(*args)
+
+
+everywhere = pytest.mark.parametrize("run", [evaluated, eagerly, emulated, on_cuda], ids=lambda way: way.__name__)
 
 
 def sample(shape, dtype=np.float32, seed=0):

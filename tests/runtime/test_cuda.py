@@ -147,3 +147,18 @@ def test_jax_arrays_stay_jaxs_and_are_never_written():
     assert_array_equal(np.asarray(result * 2), np.asarray((x + 1) * 2))
     with pytest.raises(ValueError, match="destination is read-only"):
         rr.kernel(assign)(x, result)
+
+
+def test_a_call_works_after_memory_ran_out():
+    with rr.device("cuda:0"):
+        x = rr.asarray(np.ones(4, np.float32))
+        with pytest.raises(rr.DeviceError, match="out of memory"):
+            rr.kernel(lambda x, size: rr.zeros(size, x.dtype) + x[0])(x, 1 << 37)
+        assert np.asarray(rr.kernel(increment)(x)).tolist() == [2] * 4
+
+
+def test_edited_ptx_runs():
+    x = np.float32([0.5, 1.5])
+    with rr.device("cuda:0"):
+        compiled = rr.kernel(lambda x: np.floor(x)).compile(x)
+        assert compiled.with_code_object(compiled.code_object.replace(b".rmi.", b".rpi."))(x).tolist() == [1, 2]

@@ -70,6 +70,13 @@ def test_gemm_and_info_on_a_gpu(run, gpu):
     assert f"\n{gpu}: " in run("info")
 
 
+@pytest.mark.parametrize("device", ["cuda:0"], indirect=True)
+def test_gemm_and_check_on_real_hardware(run, device):
+    printed = run("gemm", "-m", "512", "-n", "384", "-k", "256", "--device", device)
+    assert "match" in printed and "TFLOP/s" in printed
+    assert "match" in run("check", *LINEAR, "--device", device)
+
+
 def test_cache_counts_and_clears(run, monkeypatch):
     monkeypatch.setenv("ROCROLLER_CACHE_DIR", "cache")
     rr.kernel(kernels.increment)(np.ones(2))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -118,14 +119,17 @@ def test_what_cannot_be_tuned_is_refused():
     assert not state.any()
 
 
-def test_a_product_tunes_on_cuda(monkeypatch):
+def test_a_product_tunes_on_cuda_in_under_15_seconds(monkeypatch):
     monkeypatch.undo()
     try:
         with rr.device("cuda:0"):
             a, b = (rr.asarray(floats(4096, 4096, dtype=np.float16, seed=seed)) for seed in range(2))
     except rr.DeviceError as error:
         pytest.skip(str(error))
+    start = time.perf_counter()
     tuned = rr.tune(rr.kernel(lambda a, b: a @ b.T), a, b)
-    print(tuned.tuning)
+    seconds = time.perf_counter() - start
+    print(f"{tuned.tuning}\nin {seconds:.1f} s")
     expected = np.asarray(a[:8]).astype(np.float32) @ np.asarray(b).astype(np.float32).T
     assert_array_equal(np.asarray(tuned(a, b)[:8]), expected.astype(np.float16))
+    assert seconds < 15
