@@ -111,7 +111,10 @@ class ArrayRegion(Region):
         if len(self.starts) == 1:
             return at - int(self.starts[0])
         segment = np.searchsorted(self.starts, at, side="right") - 1
-        return np.asarray(np.where(at < self.ends[segment], at - self.starts[segment] + self.offsets[segment], 0))
+        start, end, offset = self.starts[segment], self.ends[segment], self.offsets[segment]
+        is_inside, moved = at < end, at - start + offset
+        located: Array = np.where(is_inside, moved, 0)
+        return located
 
     def lacking(self, right: int, offsets: Array, size: int) -> list[Array]:
         """For each dword of the accesses, a mask of the bits on which `right` is not held."""

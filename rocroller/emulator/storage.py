@@ -92,14 +92,17 @@ class Atomic(NamedTuple):
             long = ends - starts > _LONG_RUN
             for start, end in zip(starts[long], ends[long], strict=True):
                 lanes = order[start:end]
-                terms = np.concatenate([memory[index[lanes[:1]]], operands[0][lanes]])
+                cell = index[lanes[0]]
+                first, rest = memory[cell : cell + 1], operands[0][lanes]
+                terms = np.concatenate([first, rest])
                 history = self.combine.accumulate(terms, dtype=self.dtype)
-                found[lanes], memory[index[lanes[0]]] = history[:-1], history[-1]
+                found[lanes], memory[cell] = history[:-1], history[-1]
             starts, ends = starts[~long], ends[~long]
         while len(starts):  # the next lane of every address at once
             lanes = order[starts]
-            found[lanes] = old = memory[index[lanes]]
-            memory[index[lanes]] = self.combine(old, *(operand[lanes] for operand in operands))
+            cells = index[lanes]
+            found[lanes] = old = memory[cells]
+            memory[cells] = self.combine(old, *(operand[lanes] for operand in operands))
             more = starts + 1 < ends
             starts, ends = starts[more] + 1, ends[more]
         if self.flush:

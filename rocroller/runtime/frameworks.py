@@ -286,6 +286,11 @@ class _Torch(Framework):
             raise TypeError(describe(f"The kernel returns {dtype}, which torch does not have.", fix=fix))
         return getattr(self._torch, dtype.name)
 
+    def _is_watched(self) -> bool:
+        """Whether forward differentiation, a tracer or a dispatch mode must know of what is done to tensors."""
+        core, level = self._torch._C, self._torch.autograd.forward_ad._current_level
+        return bool(level >= 0 or core._len_torch_dispatch_stack() or core._get_tracing_state())
+
     def warm_source(self, gpu: Gpu) -> WarmSource:
         torch = self._torch
         names = {

@@ -146,7 +146,6 @@ def test_torch_compile_keeps_a_kernel_that_only_prints_and_refuses_a_captured_te
         torch.compile(lambda y: captures(y), fullgraph=True, backend="aot_eager")(x)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_no_tracer_of_torchs_takes_a_result_for_a_constant(tensor):
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -160,8 +159,13 @@ def test_no_tracer_of_torchs_takes_a_result_for_a_constant(tensor):
         kernel(example)
     for graph in (make_fx(Model())(example), torch.export.export(Model(), (example,)).module()):
         torch.testing.assert_close(graph(other), (other + 1) * 2)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_torchscripts_tracer_is_refused(tensor):
+    kernel = rr.kernel(increment)
     with pytest.raises(TypeError, match=r"Argument x is being traced by `torch\.jit\.trace`"):
-        torch.jit.trace(Model(), example)
+        torch.jit.trace(lambda x: kernel(x), tensor(3))
 
 
 def test_compiled_code_runs_between_torchs_graphs(tensor):
