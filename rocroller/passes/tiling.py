@@ -95,7 +95,7 @@ def _chained_tile(height: Index, batches: Index, products: Sequence[Node], conte
         rows //= 2
     step = _DEPTH_BYTES // itemsize
     if target.group_instructions and expr.highest(products[0].args[0].shape[-1]) <= step:  # they leave registers free
-        step *= 2
+        step = max(step, min(2 * step, rows))  # a causal loop should end between tiles, for the copy engine
     step = shrunk(step, context, 16, 2)
     return shrunk(rows, context, 16, 2, 1), step, step
 

@@ -100,6 +100,7 @@ def _later_half(loads: Sequence[Node]) -> list[Node]:
 
 def _stages(job: Pipeline) -> int:
     """More than two cost registers and code, so they are only for loops that would otherwise wait."""
-    ahead = job.trips_to_hide_latency()
-    fitting = job.context.target.shared_bytes // sum(copy.attrs["shared_bytes"] for copy in job.cones)
+    target, size = job.context.target, sum(copy.attrs["shared_bytes"] for copy in job.cones)
+    half_the_registers = (target.lane_registers + 1) // 2 * 4 * job.grid.attrs["workgroup"]
+    ahead, fitting = min(job.trips_to_hide_latency(), half_the_registers // size), target.shared_bytes // size
     return 1 + (ahead if ahead > 1 and not job.context.shrink and job.is_starved(fitting) else 1)
