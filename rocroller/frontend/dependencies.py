@@ -27,7 +27,7 @@ from rocroller.frontend.tensor import Tensor
 _DEEPEST = 12  # steps along one path; an object that answers to any attribute has no end
 _MOST_ITEMS = 16  # of a container of plain values that are checked one by one
 _EVERYTHING: Paths = {WHOLE: {}}
-_CONTAINERS = (list, tuple, *trees.DICTS, set, frozenset, deque)
+_CONTAINERS: tuple[type[Any], ...] = (list, tuple, *trees.DICTS, set, frozenset, deque)
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 _DESCRIPTORS: dict[type, str] = {
     property: "fget",

@@ -37,7 +37,9 @@ class BankMap(NamedTuple):
 
     @property
     def cycles(self) -> Any:
-        return np.maximum(np.maximum(self.requests.max(axis=-1), 1).sum(axis=-1), self.misaligned)
+        busiest = self.requests.max(axis=-1)
+        total = np.maximum(busiest, 1).sum(axis=-1)
+        return np.maximum(total, self.misaligned)
 
     @property
     def conflicts(self) -> Any:

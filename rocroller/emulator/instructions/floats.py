@@ -31,7 +31,8 @@ def _median(a: Array, b: Array, c: Array) -> Array:
 
 def _fraction(a: Array) -> Array:
     one = a.dtype.type(1)
-    return np.asarray(np.minimum(a - np.floor(a), np.nextafter(one, 0 * one)))
+    part, most = a - np.floor(a), np.nextafter(one, 0 * one)
+    return np.asarray(np.minimum(part, most))
 
 
 def _unfused(a: Array, b: Array, c: Array) -> Array:

@@ -70,7 +70,9 @@ def bit_mask(width: Array, offset: Array, dtype: type = np.uint32) -> Array:
 
 
 def median(a: Array, b: Array, c: Array) -> Array:
-    middle: Array = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    low, high = np.minimum(a, b), np.maximum(a, b)
+    capped = np.minimum(high, c)
+    middle: Array = np.maximum(low, capped)
     return middle
 
 
