@@ -19,6 +19,7 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     os.environ.setdefault("ROCROLLER_VERIFY", "1")
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton warns that its default will change
     os.environ["ROCROLLER_CACHE_DIR"] = ""  # every kernel is compiled, so every kernel is judged
 
 

@@ -50,6 +50,7 @@ def test_gradients_have_the_form_of_the_result_and_skip_integer_tensors(tensor):
     torch.testing.assert_close(x.grad, counts + 2 * x.detach())
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # torch's forward mode uses it
 def test_a_gradient_is_never_dropped(tensor):
     x, plain = tensor(4, requires_grad=True), rr.kernel(increment)
     with torch.no_grad():
