@@ -106,7 +106,8 @@ class _Folder(Rewriter):
         most = apply(ops.FMAX, most, _LOWEST)  # a row may be all masked
         above = apply(ops.MULTIPLY, apply(ops.SUBTRACT, self.new[maximum.results[0]], high), _LOG2E)
         above = apply(ops.FMAX, above, _LOWEST)
-        is_huge = apply(ops.LESS, _HUGE, apply(ops.ABSOLUTE, high))
+        size = apply(ops.FMA, high, 0.0, apply(ops.ABSOLUTE, high))  # NaN if infinite: the usual way is right then
+        is_huge = apply(ops.LESS, _HUGE, size)
         exact = apply(ops.SUBTRACT, above, apply(ops.MULTIPLY, most, power))
         choices = (power, usual), (exact, apply(ops.MULTIPLY, high, -_LOG2E))
         rows = [self.view(apply(ops.WHERE, is_huge, *pair), tile.shape, expr.positions(1)) for pair in choices]

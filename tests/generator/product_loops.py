@@ -125,12 +125,13 @@ class ProductWriter(Writer):
         with self.block(f"for (m,) in rr.grid(({self.spelled(m.extent)},), ({m.tile},)):"):
             self.scope.grid = (m,)
             self.write(f"queries = {self.matrix((m, depth))}")
-            for name, columns, value in (("peak", 1, "-np.inf"), ("total", 1, 0), ("acc", depth, 0)):
+            for name, columns, value in (("peak", 1, "-np.inf"), ("total", 1, 0), ("unfaded", 1, 0), ("acc", depth, 0)):
                 self.write(f'{name} = rr.full((m, {columns}), {value}, "float32")')
             with self.block(self.long_loop(m, k)):
                 self.attention_step(m, k, depth, is_softmax)
-            for text, columns in (("acc / total" if is_softmax else "acc + total", depth), ("peak", 1)):
-                dtype = self.dtype if is_softmax and columns == depth else "float32"
+            results = {"acc / total" if is_softmax else "acc + total": depth, choice(["peak", "unfaded"]): 1}
+            for text, columns in results.items():
+                dtype = self.dtype if is_softmax and text != "peak" else "float32"
                 self.write(f"{self.argument((m.extent, columns), dtype, is_written=True).text}[m, :] = {text}")
 
     def attention_step(self, m, k, depth, is_softmax):
@@ -147,4 +148,5 @@ class ProductWriter(Writer):
             self.write('p, fade = np.where(x > higher - 8, 1, 0).astype("float32"), higher == peak')
         self.write("total[...] = total * fade + p.sum(1, keepdims=True)")
         self.write(f'acc[...] = acc * fade + p.astype("{self.dtype}") @ {self.matrix((k, depth))}')
+        self.write("unfaded += p.sum(1, keepdims=True)")
         self.write("peak[...] = higher")

@@ -50,3 +50,19 @@ def test_a_loop_of_constant_length_prefetches_nothing_past_its_end(stages, devic
     out = np.zeros((32, 32), np.float32)
     products(np.ones((3, 32, 64), np.float16), np.ones((64, 32), np.float16), out)
     assert (out == 4 * 64).all()
+
+
+def test_a_folded_softmax_keeps_the_nans_of_infinite_rows(device):
+    @rr.kernel
+    def weights(q, k):
+        out = rr.empty((q.shape[0], 64), q.dtype)
+        for m in rr.grid(q.shape[0], 64):
+            s = np.where(rr.arange(64) < m.index[:, None], (q[m, :] @ k[:64, :].T) * 0.5, -np.inf)
+            out[m, :] = np.exp(s - s.max(1, keepdims=True))
+        return out
+
+    q, k = np.ones((5, 32), np.float16), np.ones((64, 32), np.float16)
+    q[2:, 0] = np.inf, np.nan, -np.inf
+    expected = np.full((5, 64), np.nan)
+    expected[1, 0], expected[1, 1:], expected[2, 2:] = 1, 0, 0
+    np.testing.assert_array_equal(weights(q, k), expected)
