@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from math import prod
 
@@ -257,7 +258,14 @@ def _product_tiling(kernel: Fused, context: Context) -> Tiling:
     batches = expr.product(kernel.extents[axis] for axis in batch)
     tile = context.config.tile_shape
     if not tile:
-        tile = tiling.product_tile(extents, batches, [term.node for term in products], len(products), context)
+        choose, depth = (
+            partial(tiling.product_tile, extents, batches, [x.node for x in products]),
+            products[0].attrs["axis"],
+        )
+        tile, offsets = choose(len(products), context), [x.attrs["offset"] for x in kernel.terms if x.op is ops.LOAD]
+        is_irregular = any(expr.slope(offset, expr.position(depth)) is None for offset in offsets)
+        if is_irregular and tile[0] * tile[1] > context.target.unit_registers // 4:
+            tile = choose(2 * len(products), context)  # such operands, and their addresses, need registers too
         if len(products) == 1 and products[0].node.args[0].dtype.itemsize == 2:
             tile = (
                 *tile[:2],
