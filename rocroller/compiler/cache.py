@@ -47,7 +47,7 @@ def compiler_digest() -> str:
     for parent, folders, names in os.walk(package):
         folders[:] = sorted(set(folders) - {"__pycache__", "emulator", "tools"})
         for name in sorted(names):
-            with open(os.path.join(parent, name), "rb") as file:
+            with open(os.path.join(parent, name), "rb", buffering=0) as file:
                 parts.append(files.digest(file.read()))
     return files.digest(b"".join(parts)).hex()
 

@@ -204,7 +204,7 @@ def _from_best_groups(x: Any, order: _Order, count: int, wanted: slice) -> Keys:
         (key,) = order.encode(access.load(x, (*row, index)), index)
         return np.where(index < values.for_user(length), key, limits_of(key.dtype)[1])
 
-    leaders = values.unset((*rows, expr.cdiv(length, group)), dtypes.int64)
+    leaders: Any = values.unset((*rows, expr.cdiv(length, group)), dtypes.int64)
     for *spans, along in control.spans_of_grid(leaders.dims, (*each_row, 2 * _CHUNK // group)):
         row = [span.start for span in spans]
         leaders[(*row, along)] = keys_at(row, along.index[:, None] * group + _places((group,), 0)).min(1)

@@ -102,7 +102,7 @@ def pick(x: Tensor, selection: Selection, axis: int) -> Tensor:
         later.append(node)
         (node,) = varying
     source = values.from_node(node)
-    bits = np.where(_hits(selection, x.dims, first, own), _bits(source), 0)
+    bits: Any = np.where(_hits(selection, x.dims, first, own), _bits(source), 0)
     picked = values.read(_from_bits(np.max(bits, axis, keepdims=True, initial=0), source), node.dtype)
     for step in reversed(later):
         args = [picked if arg is node else trace.view(arg, picked.shape, first) for arg in step.args]

@@ -9,9 +9,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rocroller.ir.expr import Index
+import numpy as np
+
+from rocroller.ir.expr import Expr, Index, weighted_total
 
 type Indices = dict[str, Any]
+
+
+def _can_shift(index: Any, size: Index) -> bool:
+    """NumPy divides integers many times slower than it shifts them."""
+    return type(index) is np.ndarray and type(size) is int and size > 0 and size.bit_count() == 1
+
+
+def remainder(index: Any, size: Any) -> Any:
+    return index & size - 1 if _can_shift(index, size) else index % size
+
+
+def quotient(index: Any, size: Any) -> Any:
+    return index >> size.bit_length() - 1 if _can_shift(index, size) else index // size
 
 
 class Split(NamedTuple):
@@ -24,8 +39,8 @@ class Split(NamedTuple):
     def derive(self, index: Any) -> list[Any]:
         digits = []
         for size in self.sizes[:-1]:
-            digits.append(index % size)
-            index = index // size
+            digits.append(remainder(index, size))
+            index = quotient(index, size)
         return [*digits, index][: len(self.results)]
 
 
@@ -37,6 +52,8 @@ class Merge(NamedTuple):
     strides: tuple[Index, ...]
 
     def derive(self, *digits: Any) -> list[Any]:
+        if any(isinstance(x, Expr) for x in digits):
+            return [weighted_total(digits, self.strides)]
         return [sum(digit * stride for digit, stride in zip(digits, self.strides, strict=True))]
 
 

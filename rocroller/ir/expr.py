@@ -49,10 +49,10 @@ class Expr:
         return self if other == 0 else total((self, other))
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        return self if other == 0 else weighted_total((self, other), (1, -1))
 
     def __rsub__(self, other: Index) -> Index:
-        return -self + other
+        return weighted_total((self, other), (-1, 1))
 
     def __neg__(self) -> Index:
         return self * -1
@@ -206,6 +206,15 @@ def total(addends: Iterable[Index]) -> Index:
     return from_terms(terms)
 
 
+def weighted_total(addends: Iterable[Index], weights: Iterable[Index]) -> Index:
+    terms: Terms = {}
+    for addend, weight in zip(addends, weights, strict=True):
+        scaled, factor = (addend * weight, 1) if isinstance(weight, Expr) else (addend, int(weight))
+        for monomial, coefficient in terms_of(scaled).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient * factor
+    return from_terms(terms)
+
+
 def product(factors: Iterable[Index]) -> Index:
     result: Index = 1
     for factor in factors:
@@ -283,6 +292,8 @@ def floordiv(x: Index, divisor: Index) -> Index:
         return Call("floordiv", (x, divisor))
     if not isinstance(x, Expr):
         return x // divisor
+    if divisor == 1 or (x.lo >= 0 and x.hi < divisor):
+        return x if divisor == 1 else 0
     whole, rest = _divide_terms(x, divisor)
     if not isinstance(rest, Expr) or (rest.lo >= 0 and rest.hi < divisor):
         return whole
@@ -303,7 +314,7 @@ def mod(x: Index, divisor: Index) -> Index:
         return 0 if x == 0 else Call("mod", (x, divisor), 0, max(highest(divisor) - 1, 0))
     if not isinstance(x, Expr):
         return x % divisor
-    rest = _divide_terms(x, divisor)[1]
+    rest = x if type(x) is not Polynomial and divisor > 1 else _divide_terms(x, divisor)[1]
     if not isinstance(rest, Expr) or (rest.lo >= 0 and rest.hi < divisor):
         return rest
     if digit := _low_digit(rest, divisor):
@@ -471,7 +482,7 @@ def rebuild(x: Expr, change: Callable[[Any], Any]) -> Any:
     """The same call or polynomial, on changed operands."""
     if type(x) is Call:
         return call(x.function, *map(change, x.args), lo=x.lo, hi=x.hi)
-    return total([product(map(change, monomial)) * coefficient for monomial, coefficient in terms_of(x).items()])
+    return weighted_total([product(map(change, monomial)) for monomial in terms_of(x)], terms_of(x).values())
 
 
 def evaluate(x: Any, values: Mapping[str, Any], memo: dict[Expr, Any] | None = None) -> Any:

@@ -43,7 +43,7 @@ class Frame(NamedTuple):
             values = {key: at(key) for key in set(keys)}
         else:
             base = at((0,) * len(axes))
-            values = {key: base + expr.total(map(_times, key, slopes)) for key in set(keys)}
+            values = {key: expr.weighted_total((base, *key), (1, *slopes)) for key in set(keys)}
         return [values[key] for key in keys]
 
 

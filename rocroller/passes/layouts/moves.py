@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.ir import expr
+from rocroller.ir.coordinates import remainder
 from rocroller.ir.dtypes import Array
 from rocroller.ir.expr import Index
 from rocroller.ir.layouts import Arrangement, Layout
@@ -90,7 +91,7 @@ class SharedAccess(NamedTuple):
 
 def clamped(index: Sequence[Any], arrangement: Arrangement) -> list[Any]:
     """Padding reads some real element, rather than whatever lies beyond."""
-    return [at % size for at, size in zip(index, arrangement.shape, strict=True)]
+    return [remainder(at, size) for at, size in zip(index, arrangement.shape, strict=True)]
 
 
 def offset_of(arrangement: Arrangement, layout: Layout, index: View, thread: Any, slot: Any) -> Any:
