@@ -66,7 +66,6 @@ SPECIAL_SOURCES = {
     253: "src_scc",
 }
 
-FLAT_SCRATCH = register(102, 2)
 VCC = register(106, 2)
 M0 = register(124, 1)
 EXEC = register(126, 2)

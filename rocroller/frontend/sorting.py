@@ -209,7 +209,7 @@ def _from_best_groups(x: Any, order: _Order, count: int, wanted: slice) -> Keys:
         row = [span.start for span in spans]
         leaders[(*row, along)] = keys_at(row, along.index[:, None] * group + _places((group,), 0)).min(1)
     (places,) = _order_rows([leaders], order, count, slice(1, None), are_keys=True)
-    outputs = [values.unset((*rows, count), dtype) for dtype in (order.dtype, dtypes.int64)[wanted]]
+    outputs = [values.unset((*rows, count), dtype) for dtype in (order.dtype, dtypes.int64)][wanted]
     for *spans, _ in control.spans_of_grid((*rows, 1), (*each_row, 1)):
         row, at = [span.start for span in spans], _places((count * group,), 0)
         keys = keys_at(row, access.load(places, (*row, at // group)) // group * group + at % group)

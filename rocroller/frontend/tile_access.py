@@ -108,7 +108,7 @@ def pick(x: Tensor, selection: Selection, axis: int) -> Tensor:
         args = [picked if arg is node else trace.view(arg, picked.shape, first) for arg in step.args]
         node, picked = step, trace.emit(step.op, args, step.dtype, picked.shape, **step.attrs)
     result: Any = values.from_node(picked, x.dtype, x.weak)
-    return result if selection.mask is None else np.where(selection.mask, result, x.dtype.type(0))
+    return values.usable(result if selection.mask is None else np.where(selection.mask, result, x.dtype.type(0)))
 
 
 def _varies_along(node: Node, axis: int) -> bool:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from rocroller.amdgpu.registers import Register
 
 PROCESSORS = ("gfx90a", "gfx942", "gfx950")
-GFX90A, GFX942, GFX950 = PROCESSORS[:1], PROCESSORS[1:2], PROCESSORS[2:]
-BEFORE_GFX950, SINCE_GFX942 = PROCESSORS[:2], PROCESSORS[1:]
+GFX90A, SINCE_GFX942, GFX950 = PROCESSORS[:1], PROCESSORS[1:], PROCESSORS[2:]
 
 
 class Encoding(IntEnum):

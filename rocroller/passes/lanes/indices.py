@@ -34,7 +34,7 @@ class Frame(NamedTuple):
         if not axes:
             return [x] * len(self.offsets)
         keys = [tuple([offset[axis] for axis in axes]) for offset in self.offsets]
-        slopes = [expr.slope(x, expr.position(axis)) for axis in axes]
+        slopes: list[Any] = [expr.slope(x, expr.position(axis)) for axis in axes]
 
         def at(key: tuple[Index, ...]) -> Any:
             return expr.substitute(x, {expr.position(a): self.first[a] + o for a, o in zip(axes, key, strict=True)})
