@@ -18,6 +18,7 @@ _RESERVE = 16  # ...these vector registers to more urgent ones
 _PATIENCE = VECTOR_MEMORY_LATENCY // 2
 _VECTOR_PIPES = (VALU, EXCLUSIVE)
 _CHOICES = 64  # the earliest ready steps, among which the simpler schedulers choose
+_EFFORT = 1 << 16  # choices times steps: weighing one choice takes longer in a longer block
 
 
 def _counted_back(graph: Graph, order: Sequence[int], in_turn: Container[int]) -> list[int]:
@@ -123,8 +124,9 @@ def _choosing(choose: _Choice) -> Callable[[Graph, Room, Random], list[int]]:
         ready = [step for step, count in enumerate(waits_for) if not count]
         ready_at, free_at = [0] * len(timings), [0] * len(PIPES)
         order, now, pipe = [], 0, SCALAR
+        choices = min(_CHOICES, 2 + _EFFORT // len(timings))
         while ready:
-            steps = [step for step in ready[:_CHOICES] if room.allows(step)]
+            steps = [step for step in ready[:choices] if room.allows(step)]
             stalls = [max(ready_at[step], free_at[timings[step].pipe], now) - now for step in steps]
             chosen = choose(graph, steps, stalls, pipe, random)
             step, now = steps[chosen], now + stalls[chosen]
