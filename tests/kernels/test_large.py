@@ -90,3 +90,16 @@ def test_large_arrays_have_finer_classes_of_row(shape, target):
     program, facts, arguments, _ = traced(normalise, x, out)
     evaluate(lower(program, Context(replace(target, compute_units=1), Config(), facts)), facts.values, arguments)
     np.testing.assert_allclose(out, softmax(widened(x)), rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int8])
+def test_a_large_transposition_to_odd_rows_starts_its_stores_at_sectors(dtype):
+    def transpose(x, out):
+        out[...] = x.T
+
+    x, out = (100 * sample((333, 208))).astype(dtype), np.zeros((208, 333), dtype)
+    program, facts, arguments, _ = traced(transpose, x, out)
+    context = Context(replace(NVIDIA["sm_90"], compute_units=1), Config(), facts)
+    evaluate(lower(program, context, verify=True), facts.values, arguments)
+    np.testing.assert_array_equal(out, x.T)
+    assert "a result is large" in [guard.reason for guard in facts.guards.values()]
