@@ -238,7 +238,10 @@ class _Assigner(Rewriter):
     def combination(self, node: Node, layout: Layout) -> Sequence[Node]:
         wanted = [self.choice[result] for result in node.results]
         own = layout.with_axes(kept_axes(node)) if node.op is ops.REDUCE else layout
-        results = tuple(parameter(x.dtype, x.shape, None if x.is_single else own) for x in node.results)
+        is_everywhere = all(digit.axis is None for digit in own.threads)  # not so where a product pads its one row
+        results = tuple(
+            parameter(x.dtype, x.shape, None if x.is_single and is_everywhere else own) for x in node.results
+        )
         if size := scratch_bytes(node, layout, self.target.wave, self.choice.team.workgroup):
             node = node.with_attrs(shared_bytes=size)
         self.add(node.copy(regions=(self.rewrite_region(node.regions[0]),), results=results, layout=layout))
