@@ -144,9 +144,11 @@ def choose_tiling(kernel: Fused, context: Context) -> Tiling:
             result.looped, result.may_cluster = kernel.inner, False
     result.sizes |= streaming(rows, budget, transposes=not kernel.inner, shares=across)
     if is_large and not kernel.inner and len(rows) > 1:
-        length = _snug(kernel.extents[rows[0]], result.sizes[rows[0]], _LINE_BYTES // widest, context)
+        is_outer = not loaded and bool(kernel.reads)  # all operands are broadcast, so a squarer tile loads fewer
+        length = min(result.sizes[rows[0]], _COLUMNS) if is_outer else result.sizes[rows[0]]
+        length = _snug(kernel.extents[rows[0]], length, _LINE_BYTES // widest, context)
         if length != result.sizes[rows[0]]:
-            budget = tiling.next_power_of_two(prod(result.sizes.values())) // length
+            budget = tiling.next_power_of_two(prod(result.sizes.values())) * (1 + is_outer) // length
             result.sizes |= {rows[0]: length} | streaming(rows[1:], budget)
     if given := context.config.tile_shape:
         tiled = zip(reversed(kernel.stored), reversed(given), strict=False)

@@ -166,7 +166,8 @@ class _Restater(Rewriter):
         if total is None:
             return ()
         limit = longest_resident(len(x.shape) - 1 not in axes, True, self.context)
-        limit = min(limit, LONGEST_RESIDENT_ROW) if self.users[total.args[0]] == [total] else limit
+        if all(len(self.users[value]) == 1 for value in (total.args[0], total.args[0].args[0])):
+            limit = min(limit, LONGEST_RESIDENT_ROW)
         if not self.facts.prefers(expr.less(limit, expr.product(x.shape[axis] for axis in axes)), "the rows are long"):
             return ()
         region = self.record([parameter(float32) for _ in range(4)], self.rescaled)
