@@ -1,16 +1,15 @@
-"""The axes of a fused kernel: merging those that are adjacent in memory, and choosing a tile along each."""
+"""Choosing a tile along each axis of a fused kernel, and which axes are looped over or split among workgroups."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
 from math import prod
 
 from rocroller.ir import expr, ops
 from rocroller.ir.errors import describe
-from rocroller.ir.expr import Expr, Index
+from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Role
 from rocroller.passes import tiling
 from rocroller.passes.accesses import contiguous_axis
@@ -29,53 +28,6 @@ _COMBINED_COLUMNS = 16
 _PARTS = (8, 256, 2048)  # of a split row, that are combined at a time
 _FEW_PER_UNIT, _WORKGROUPS_PER_UNIT = 6, 16  # workgroups: a reduction with fewer is split, and aims for so many
 _SHALLOW = (16, 32)  # depths of products that would leave much of the usual tile empty
-
-
-def merge_axes(kernel: Fused, context: Context) -> None:
-    """Make one axis of two wherever every access steps from the end of one row to the start of the next."""
-    groups = [kernel.stored] if kernel.rows is None else [kernel.rows, kernel.inner]
-    if len(context.config.tile_shape) > 1 and not kernel.product:
-        return  # the user's tile speaks of the axes as they are
-    for group in groups:
-        for outer, inner in list(pairwise(group)):
-            if not kernel.product or (outer not in kernel.product and inner != kernel.product[1]):
-                _merge_pair(kernel, outer, inner, context)
-
-
-def _merge_pair(kernel: Fused, outer: int, inner: int, context: Context) -> None:
-    facts, slow, fast, length = context.facts, expr.position(outer), expr.position(inner), kernel.extents[inner]
-
-    def continues(x: Expr) -> Index:
-        across, along = expr.slope(x, slow), expr.slope(x, fast)
-        if across is None or along is None or not facts.is_host(across) or not facts.is_host(along):
-            return 0
-        return expr.equal(across, along * length)
-
-    conditions = {
-        x: continues(x)
-        for term in kernel.terms
-        for x in term.attrs.values()
-        if isinstance(x, Expr) and (slow in x.free or fast in x.free)
-    }
-    reason = "the rows of each array follow one another in memory"
-    broken: list[Expr] = []
-    if not facts.holds(expr.all_of(conditions.values()), reason):
-        # Rows that are not whole vectors are still better stored as one long row, dividing to find the other indices.
-        if kernel.product or kernel.rows is not None or not facts.prefers(expr.less(0, length % 8), "rows are ragged"):
-            return
-        broken = [x for x, condition in conditions.items() if not facts.holds(condition, reason)]
-        if any(slow in x.free and fast in x.free for x in broken):
-            return
-    for term in kernel.terms:
-        for name, x in term.attrs.items():
-            divided = isinstance(x, Expr) and x in broken
-            term.attrs[name] = expr.substitute(x, {slow: fast // length, fast: fast % length} if divided else {slow: 0})
-    for term in kernel.statements:
-        term.index = tuple(expr.substitute(at, {slow: fast}) for at in term.index)
-    kernel.extents[inner], kernel.extents[outer] = kernel.extents[outer] * length, 1
-    for group in (kernel.stored, kernel.rows or [], kernel.inner):
-        if outer in group:
-            group.remove(outer)
 
 
 @dataclass
@@ -101,84 +53,100 @@ def longest_resident(across: bool, is_read_twice: bool, context: Context) -> int
 
 
 def choose_tiling(kernel: Fused, context: Context) -> Tiling:
-    fastest = _contiguous_axes(kernel)
-    if kernel.product:
-        return _product_tiling(kernel, context)
+    return _product_tiling(kernel, context) if kernel.product else _Streaming(kernel, context).choose()
 
-    def fastest_first(axes: list[int]) -> list[int]:
-        return [axis for axis in fastest if axis in axes] + [axis for axis in reversed(axes) if axis not in fastest]
 
-    def streaming(axes: list[int], budget: int, transposes: bool = False, shares: bool = False) -> dict[int, int]:
-        contiguous = len(set(axes) & set(fastest)) if transposes else 1
-        sizes = tiling.streaming_tile([kernel.extents[axis] for axis in axes], contiguous, budget, context, shares)
-        return dict(zip(axes, sizes, strict=True))
+class _Streaming:
+    """The choice for a kernel without products. Its rows are the parallel axes, fastest first."""
 
-    rows = fastest_first(kernel.stored if kernel.rows is None else kernel.rows)
-    accesses = [term for term in kernel.terms if "buffer" in term.attrs]
-    full = [
-        term for term in accesses if _axes_touched(kernel, term) >= {*rows, *kernel.inner}
-    ]  # the others cost little
-    widest = max(term.attrs["buffer"].dtype.itemsize for term in full or accesses)
-    loaded = sum(term.attrs["buffer"].dtype.itemsize for term in full if term.op is ops.LOAD)
-    budget, result = tiling.streaming_budget(4 if kernel.inner else widest, context), Tiling({}, rows[::-1])
-    loop_tile = tiling.shrunk(_LOOP_TILE, context)
-    elements = expr.product(kernel.extents[axis] for axis in (*rows, *kernel.inner))
-    if is_small := tiling.at_most(elements, _SMALL_PER_UNIT * context.target.compute_units, context):
-        budget = loop_tile = min(budget, _SMALL_PER_LANE * tiling.WAVES * context.target.wave)
-        result.is_brief = bool(kernel.inner)
-    is_large = not is_small and not tiling.at_most(elements, _LARGE_PER_UNIT * context.target.compute_units, context)
-    across = bool(kernel.inner and fastest) and fastest[0] in rows  # each row's elements are far apart
-    if kernel.inner:
-        limit = longest_resident(across, _would_read_twice(kernel), context)
-        if limit > tiling.LONGEST_RESIDENT_ROW:  # the registers that would hold one or two rows of words
-            limit //= tiling.next_power_of_two(min(loaded // 4 - 1, _MOST_CROWDING))
-        result.may_cluster = limit > tiling.LONGEST_RESIDENT_ROW
-        if (resident := _whole_axes(kernel, limit, is_large, context)) is not None:
-            result.sizes, result.least = resident
-            rows_in_budget = tiling.next_power_of_two(
-                (budget if is_small else 2 * budget) // prod(resident[0].values())
-            )
-            budget = max(rows_in_budget, tiling.shrunk(32, context) if across else 1)
+    def __init__(self, kernel: Fused, context: Context) -> None:
+        self.kernel, self.context, self.fastest = kernel, context, _contiguous_axes(kernel)
+        self.rows = self.fastest_first(kernel.stored if kernel.rows is None else kernel.rows)
+        self.across = bool(kernel.inner and self.fastest) and self.fastest[0] in self.rows  # as in sums of columns
+        self.result, axes = Tiling({}, self.rows[::-1]), {*self.rows, *kernel.inner}
+        accesses = [term for term in kernel.terms if "buffer" in term.attrs]
+        full = [term for term in accesses if _axes_touched(kernel, term) >= axes]  # broadcast ones cost little
+        self.widest = max(term.attrs["buffer"].dtype.itemsize for term in full or accesses)
+        self.loaded = sum(term.attrs["buffer"].dtype.itemsize for term in full if term.op is ops.LOAD)
+        elements, units = expr.product(kernel.extents[axis] for axis in axes), context.target.compute_units
+        self.is_small = tiling.at_most(elements, _SMALL_PER_UNIT * units, context)
+        self.is_large = not self.is_small and not tiling.at_most(elements, _LARGE_PER_UNIT * units, context)
+        self.budget = tiling.streaming_budget(4 if kernel.inner else self.widest, context)
+        if self.is_small:
+            self.budget = min(self.budget, _SMALL_PER_LANE * tiling.WAVES * context.target.wave)
+
+    def fastest_first(self, axes: list[int]) -> list[int]:
+        return [axis for axis in self.fastest if axis in axes] + [x for x in reversed(axes) if x not in self.fastest]
+
+    def share(self, axes: list[int], budget: int, transposes: bool = False, shares: bool = False) -> None:
+        contiguous = len(set(axes) & set(self.fastest)) if transposes else 1
+        extents = [self.kernel.extents[axis] for axis in axes]
+        sizes = tiling.streaming_tile(extents, contiguous, budget, self.context, shares)
+        self.result.sizes.update(zip(axes, sizes, strict=True))
+
+    def choose(self) -> Tiling:
+        kernel, result, rows = self.kernel, self.result, self.rows
+        if kernel.inner:
+            self.share(rows, self.hold_or_loop(), shares=self.across)
         else:
-            budget = tiling.shrunk(_COLUMNS, context) if across else 1
-            result.looped, result.may_cluster = kernel.inner, False
-    result.sizes |= streaming(rows, budget, transposes=not kernel.inner, shares=across)
-    if is_large and not kernel.inner and len(rows) > 1:
-        is_outer = not loaded and bool(kernel.reads)  # all operands are broadcast, so a squarer tile loads fewer
-        length = min(result.sizes[rows[0]], _COLUMNS) if is_outer else result.sizes[rows[0]]
-        length = _snug(kernel.extents[rows[0]], length, _LINE_BYTES // widest, context)
-        if length != result.sizes[rows[0]]:
-            budget = tiling.next_power_of_two(prod(result.sizes.values())) * (1 + is_outer) // length
-            result.sizes |= {rows[0]: length} | streaming(rows[1:], budget)
-    if given := context.config.tile_shape:
-        tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
-        result.sizes |= {axis: size for axis, size in tiled if axis in rows and len(given) <= len(kernel.stored)}
-    for axis in rows if len(rows) + len(kernel.inner) > 1 else ():
-        extent, size = kernel.extents[axis], result.sizes[axis]
-        if (
-            axis in fastest
-            and size <= _SHORT_ROW
-            and context.facts.is_host(extent)
-            and context.facts.holds(expr.at_most(extent, size), f"{extent} is at most {size}")
-        ):
-            result.whole.append(axis)
-    if result.looped:
+            self.share(rows, self.budget, transposes=True)
+            if self.is_large and len(rows) > 1:
+                self.shorten_rows()
+        if given := self.context.config.tile_shape:
+            tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
+            result.sizes |= {axis: size for axis, size in tiled if axis in rows and len(given) <= len(kernel.stored)}
+        if len(rows) + len(kernel.inner) > 1:
+            result.whole = [axis for axis in rows if axis in self.fastest and self.fits_one_tile(axis)]
+        if result.looped:
+            self.tile_loops()
+        return result
+
+    def hold_or_loop(self) -> int:
+        """Decide whether the reduced axes stay in registers. Gives the number of rows in a tile."""
+        context, result = self.context, self.result
+        limit = longest_resident(self.across, _would_read_twice(self.kernel), context)
+        if limit > tiling.LONGEST_RESIDENT_ROW:  # the registers that would hold one or two rows of words
+            limit //= tiling.next_power_of_two(min(self.loaded // 4 - 1, _MOST_CROWDING))
+        result.is_brief = self.is_small
+        if (resident := _whole_axes(self.kernel, limit, self.is_large, context)) is None:
+            result.looped = self.kernel.inner
+            return tiling.shrunk(_COLUMNS, context) if self.across else 1
+        (result.sizes, result.least), result.may_cluster = resident, limit > tiling.LONGEST_RESIDENT_ROW
+        count = self.budget * (1 if self.is_small else 2) // prod(result.sizes.values())
+        return max(tiling.next_power_of_two(count), tiling.shrunk(32, context) if self.across else 1)
+
+    def shorten_rows(self) -> None:
+        """A squarer tile may reach less far past the end, and where all operands are broadcast it loads fewer."""
+        (first, *others), sizes = self.rows, self.result.sizes
+        is_outer = not self.loaded and bool(self.kernel.reads)
+        length = min(sizes[first], _COLUMNS) if is_outer else sizes[first]
+        length = _snug(self.kernel.extents[first], length, _LINE_BYTES // self.widest, self.context)
+        if length != sizes[first]:
+            budget, sizes[first] = tiling.next_power_of_two(prod(sizes.values())) * (1 + is_outer), length
+            self.share(others, budget // length)
+
+    def fits_one_tile(self, axis: int) -> bool:
+        facts, extent, size = self.context.facts, self.kernel.extents[axis], self.result.sizes[axis]
+        is_short = size <= _SHORT_ROW and facts.is_host(extent)
+        return is_short and facts.holds(expr.at_most(extent, size), f"{extent} is at most {size}")
+
+    def tile_loops(self) -> None:
+        kernel, context, result = self.kernel, self.context, self.result
         carried = [sum(x.dtype.itemsize for term in wave for x in term.node.args) for wave in kernel.waves()]
-        crowding = min(-(-(max(carried, default=0) + loaded) // _LOOP_BYTES), _MOST_CROWDING)
-        crowding = 1 if is_small else crowding
-        budget = max(loop_tile // tiling.next_power_of_two(prod(result.sizes.values()) * crowding), 1)
+        crowding = min(-(-(max(carried, default=0) + self.loaded) // _LOOP_BYTES), _MOST_CROWDING)
+        budget, crowding = (self.budget, 1) if self.is_small else (tiling.shrunk(_LOOP_TILE, context), crowding)
+        budget = max(budget // tiling.next_power_of_two(prod(result.sizes.values()) * crowding), 1)
         in_order = any(term.op is ops.REDUCE and term.node.attrs["identity"] is None for term in kernel.terms)
         result.sizes |= dict.fromkeys(kernel.inner, 1)
-        result.sizes |= streaming(kernel.inner[-1:] if in_order else fastest_first(kernel.inner), budget)
+        self.share(kernel.inner[-1:] if in_order else self.fastest_first(kernel.inner), budget)
         result.split = _split(kernel, result, in_order, context)
-        if result.split and not _writes_rows(kernel):  # narrow tiles, so that many workgroups combine the parts
-            narrow = {axis: min(result.sizes[axis], _COMBINED_COLUMNS) for axis in rows}
+        if not result.split:
+            return
+        if not _writes_rows(kernel):  # narrow tiles, so that many workgroups combine the parts
+            narrow = {axis: min(result.sizes[axis], _COMBINED_COLUMNS) for axis in self.rows}
             result.combining = replace(result, sizes=result.sizes | narrow, whole=[], is_brief=True)
-    if result.split:
-        parts = expr.cdiv(kernel.extents[result.split[0]], result.split[1])
-        last = result.combining or result
+        parts, last = expr.cdiv(kernel.extents[result.split[0]], result.split[1]), result.combining or result
         last.parts_at_once = next(n for n in _PARTS if n == _PARTS[-1] or tiling.at_most(parts, n, context))
-    return result
 
 
 def _axes_touched(kernel: Fused, access: Term) -> set[int]:

@@ -12,8 +12,9 @@ from rocroller.ir.expr import Var
 from rocroller.ir.nodes import Buffer, Node, Program, Region, Role, Shape
 from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.context import Context
-from rocroller.passes.fusion.axes import choose_tiling, merge_axes
+from rocroller.passes.fusion.axes import choose_tiling
 from rocroller.passes.fusion.emit import Emitter
+from rocroller.passes.fusion.merging import merge_axes
 from rocroller.passes.fusion.partition import Partition
 from rocroller.passes.fusion.terms import Fused
 
