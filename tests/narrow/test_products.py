@@ -9,7 +9,7 @@ import pytest
 import rocroller as rr
 from rocroller.ir import dtypes
 from rocroller.passes.narrow import copies
-from tests.narrow.formats import any_scales, any_values, assert_product, packed_bytes, scaled
+from tests.narrow.formats import any_scales, any_values, assert_product, packed_bytes, scaled, width
 
 E4M3, E5M2, E8M0 = dtypes.float8_e4m3fn, dtypes.float8_e5m2, dtypes.float8_e8m0fnu
 E2M3, E3M2, E2M1 = dtypes.float6_e2m3fn, dtypes.float6_e3m2fn, dtypes.float4_e2m1fn
@@ -226,12 +226,12 @@ def test_a_large_product_arranges_its_operands_first(monkeypatch, depth):
     assert notes.count("packs an operand") == 1 + (depth == 72)
 
 
-@pytest.mark.parametrize("dtype", [E4M3, E2M1], ids=str)
-def test_large_products_keep_the_matrix_units_busy(dtype):
-    side = Operand(dtype, E8M0)
-    data = rr.spec((4096, 2048), rr.uint8) if side.packs else rr.spec((4096, 4096), dtype)
-    args = [(data, rr.spec((4096, 128), E8M0))] * 2
-    compiled = rr.kernel(lambda a, b: side.read(*a) @ side.read(*b).T).compile(*args, target="gfx950")
+@pytest.mark.parametrize("types", [(E4M3, E2M3), (E2M1, E2M1)], ids=["fp8 by fp6", "fp4"])
+def test_large_products_keep_the_matrix_units_busy(types):
+    left, right = (Operand(dtype, E8M0) for dtype in types)
+    scales = rr.spec((4096, 128), E8M0)
+    args = [(rr.spec((4096, 512 * width(x)), x if width(x) == 8 else rr.uint8), scales) for x in types]
+    compiled = rr.kernel(lambda a, b: left.read(*a) @ right.read(*b).T).compile(*args, target="gfx950")
     profile = rr.profile(compiled, *args)
     assert profile.matrix_utilization >= 0.85
     assert profile.launches[-1].bank_conflicts == 0  # the others only transpose the scales

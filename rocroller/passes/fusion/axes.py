@@ -15,6 +15,7 @@ from rocroller.passes import tiling
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.terms import Fused, Term
+from rocroller.passes.narrow.compact import is_steady
 
 _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
@@ -233,7 +234,7 @@ def _product_tiling(kernel: Fused, context: Context) -> Tiling:
             products[0].attrs["axis"],
         )
         tile, offsets = choose(len(products), context), [x.attrs["offset"] for x in kernel.terms if x.op is ops.LOAD]
-        is_irregular = any(expr.slope(offset, expr.position(depth)) is None for offset in offsets)
+        is_irregular = not all(is_steady(offset, expr.position(depth)) for offset in offsets)
         if is_irregular and tile[0] * tile[1] > context.target.unit_registers // 4:
             tile = choose(2 * len(products), context)  # such operands, and their addresses, need registers too
         if len(products) == 1 and products[0].node.args[0].dtype.itemsize == 2:

@@ -29,6 +29,7 @@ from rocroller.passes.tiling import next_power_of_two
 
 ACCESSES = (ops.LOAD, ops.STORE, ops.ATOMIC)
 _MOST_PACKED = 4  # elements that it takes to fill whole bytes
+_LINE_BYTES = 128
 _LEAST_OPERAND_RUN = 4  # bytes that a lane loads of a product's small operand, even if other lanes load them too
 _TINY = 4  # elements along an axis, such as a point's coordinates
 _SCANNED_RUN = 16  # adjacent elements in a lane, where combining costs more than the accesses lose
@@ -233,7 +234,8 @@ class LayoutChoice:
         least = 1 if accesses or dense else _TINY
         order = sorted(range(len(sizes)), key=lambda n: (sizes[n] > least, votes[n], n not in reduced, n), reverse=True)
         fastest, share = order[0], 1 << max(prod(sizes) // self.threads, 1).bit_length() - 1
-        share = max(share, _LEAST_OPERAND_RUN * bool(self.schemes and _are_byte_loads(accesses)))
+        is_byte_operand = bool(self.schemes and _are_byte_loads(accesses))
+        share = max(share, _LEAST_OPERAND_RUN * is_byte_operand)
         widths = [self.indices.widest(x, fastest, min(share, longest)) for x in accesses if fastest_axis(x) == fastest]
         run = max(widths, default=1)
         for access, (up, down) in dense:
@@ -250,6 +252,8 @@ class LayoutChoice:
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
             runs[summed[0]] = min(summed[1], next_power_of_two(prod(sizes) // self.threads) // run) or 1
             return in_pairs(blocked(sizes, self.threads, order, runs))
+        if is_byte_operand:  # a load costs the cache as much for part of a line as for all of it
+            return blocked(sizes, self.threads, order, runs, segment=_LINE_BYTES)
         rows_fill_waves = not self.schemes and prod(sizes) // sizes[fastest] * self.target.wave >= self.threads
         return blocked(sizes, self.threads, order, runs, self.target.wave if rows_fill_waves else None)
 

@@ -35,11 +35,17 @@ def replicated(rank: int, threads: int) -> Layout:
 
 
 def blocked(
-    sizes: Sequence[int], threads: int, order: Sequence[int], runs: Mapping[int, int], wave: int | None = None
+    sizes: Sequence[int],
+    threads: int,
+    order: Sequence[int],
+    runs: Mapping[int, int],
+    wave: int | None = None,
+    segment: int = _SEGMENT,
 ) -> Layout:
     """Each thread holds `runs` adjacent elements, threads go along the axes in `order`, and the block repeats.
 
-    Given a `wave`, no more threads than that go along the first axis, unless that saves registers."""
+    Given a `wave`, no more threads than that go along the first axis, unless that saves registers. To save
+    them, as few may go along it as cover a `segment` of elements."""
 
     def spread(first: int) -> Layout:
         slots = [Digit(axis, runs.get(axis, 1), 1) for axis in order]
@@ -60,7 +66,7 @@ def blocked(
         return replicated(0, threads)
     size, run = sizes[order[0]], runs.get(order[0], 1)
     most = next((d for d in _divisors(threads) if d * run >= size), threads)
-    counts = [d for d in _divisors(most) if d == most or d * run >= _SEGMENT]
+    counts = [d for d in _divisors(most) if d == most or d * run >= segment]
     return min(map(spread, reversed(counts)), key=cost)
 
 

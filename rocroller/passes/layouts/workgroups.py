@@ -22,7 +22,7 @@ _CLUSTERED_THREADS = 256  # few, so that one workgroup loads while another on it
 _BRIEF_THREADS = 512  # where a launch lasts as long as one lane's work
 _ACCUMULATORS = 64  # for each lane
 _PRODUCT_WAVES = 8  # beyond these, each wave is allowed too few registers for its accumulators
-_WIDE_FRAGMENT = 256  # bits in each lane
+_WIDE_FRAGMENT = 192  # bits in each lane
 
 
 class Team(NamedTuple):

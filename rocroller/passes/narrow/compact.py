@@ -41,6 +41,12 @@ def rate_of(index: Index, at: Var) -> Rate | None:
     return Rate(up // gcd(up, down), down // gcd(up, down))
 
 
+def is_steady(offset: Index, at: Var) -> bool:
+    """Whether it moves at one rate along a position, as those of plain and packed elements and of scales do."""
+    moving = [atom for atoms in expr.terms_of(offset) for atom in atoms if at in atom.free]
+    return expr.slope(offset, at) is not None or (len(moving) == 1 and rate_of(moving[0], at) is not None)
+
+
 def scaled(size: Index, rate: Rate, indices: Indices) -> Index:
     """`size * up / down`, rounded up, in the form that a ragged tile's size has."""
     if type(size) is Call and size.function == "min":

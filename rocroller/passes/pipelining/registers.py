@@ -11,6 +11,7 @@ from rocroller.ir.builder import substituting
 from rocroller.ir.dtypes import bool_
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Node, Region, parameters_like
+from rocroller.passes.loops import trip_of
 from rocroller.passes.pipelining.base import Pipeline
 
 _SMALL_SHARE = 8  # a load is small beside one of this many times its bytes
@@ -102,5 +103,6 @@ def _stages(job: Pipeline) -> int:
     """More than two cost registers and code, so they are only for loops that would otherwise wait."""
     target, size = job.context.target, sum(copy.attrs["shared_bytes"] for copy in job.cones)
     half_the_registers = (target.lane_registers + 1) // 2 * 4 * job.grid.attrs["workgroup"]
-    ahead, fitting = min(job.trips_to_hide_latency(), half_the_registers // size), target.shared_bytes // size
+    room = min(half_the_registers, (4 * target.unit_registers - trip_of(job.loop, target).summed) // 2)
+    ahead, fitting = min(job.trips_to_hide_latency(), room // size), target.shared_bytes // size
     return 1 + (ahead if ahead > 1 and not job.context.shrink and job.is_starved(fitting) else 1)
