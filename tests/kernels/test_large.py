@@ -103,3 +103,7 @@ def test_a_large_transposition_to_odd_rows_starts_its_stores_at_sectors(dtype):
     evaluate(lower(program, context, verify=True), facts.values, arguments)
     np.testing.assert_array_equal(out, x.T)
     assert "a result is large" in [guard.reason for guard in facts.guards.values()]
+
+
+def test_a_kernel_for_large_arrays_can_be_exported():
+    assert "rr_softmax" in rr.kernel(softmax).compile(rr.spec((32768, 4097), rr.float16), target="gfx942").c_header()
