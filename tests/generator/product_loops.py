@@ -5,7 +5,7 @@ from tests.generator.expressions import Span, Value, extents, key_of
 from tests.generator.oracle import PACKED_BITS
 from tests.generator.statements import OPTIONS, Writer
 
-_SIDES = (1, 16, 17, 32, 32, 40, 64, 64, 70)
+_SIDES = (1, 1, 2, 16, 17, 32, 32, 40, 64, 64, 70)
 _DEPTHS = (0, 16, 48, 64, 100, 128, 160, 200, 256, 288, 300, 520)
 _MATRIX_TYPES = ("float16", "float16", "bfloat16", "bfloat16", "float32", "int8")
 # Weights and results each round once, by half of these, and values are at most 3.
@@ -75,7 +75,7 @@ class ProductWriter(Writer):
     def deep_product(self):
         """At the level of arrays, with several tiles along each axis."""
         choice, name = self.random.choice, self.name("v")
-        shape, depth = (*choice([(), (), (), (3,)]), *(choice(_SIDES[1:]) for _ in "mn")), choice(_DEPTHS[2:])
+        shape, depth = (*choice([(), (), (), (3,)]), *(choice(_SIDES[3:]) for _ in "mn")), choice(_DEPTHS[2:])
         self.share_out(0.6)
         self.options["tile"] = choice([None, (16, 16, 16), (16, 32, 32), (32, 32, 64), (24, 20, 8)])
         if len(shape) == 2 and self.chance(0.5):

@@ -6,12 +6,21 @@ from random import Random
 import pytest
 
 from rocroller.ir import expr, ops
-from rocroller.passes import barriers, loops, products, simplify
+from rocroller.passes import barriers, loops, products, simplify, softmax, steady_state
 from rocroller.passes.fusion.partition import Partition
 from rocroller.passes.lanes.combining import Combiner
 from rocroller.passes.pipelining.base import Pipeline
+from rocroller.passes.stream_k.shares import Shares
 from tests.generator.judging import Fault, Trial, shrunk
 from tests.generator.writing import generate
+
+_KINDS = {
+    "fuse": "arrays",
+    "unbatch_products": "product",
+    "fold_softmax_factors": "attention",
+    "stream_sums": "product loop",
+    "peel_masks": "attention",
+}
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +29,10 @@ def _judged():
 
 
 def _stores_leave_loads_fresh(patch):
-    patch(simplify._Simplifier, "forget", lambda self, written: None)
+    def loaded(self, load):
+        return self.in_memory.get(simplify._key(ops.LOAD, load, load.args, load.dtype), (None,))[0]
+
+    patch(simplify._Simplifier, "loaded", loaded)
 
 
 def _loads_move_past_stores(patch):
@@ -45,6 +57,29 @@ def _a_prefetch_is_one_trip_late(patch):
     patch(Pipeline, "of_trip", lambda self, load, at: of_trip(self, load, expr.maximum(at - self.step, 0)))
 
 
+def _stream_k_adds_only_two_parts(patch):
+    owners = Shares.owners
+
+    def too_few(self, tile):
+        first, count = owners(self, tile)
+        return first, expr.minimum(count, 2)
+
+    patch(Shares, "owners", too_few)
+
+
+def _a_softmax_has_the_wrong_base(patch):
+    patch(softmax, "_LOG2E", 1.4)
+
+
+def _a_causal_mask_begins_late(patch):
+    masks = steady_state._masks
+    patch(
+        steady_state,
+        "_masks",
+        lambda loop: {x: (value, at + 16 * (value == 1)) for x, (value, at) in masks(loop).items()},
+    )
+
+
 def _reductions_take_in_padding(patch):
     only_where = Combiner.only_where
     patch(
@@ -61,9 +96,12 @@ def _shared_memory_needs_no_barrier(patch):
     [
         (_stores_leave_loads_fresh, "simplify", "rr.range"),
         (_loads_move_past_stores, "fuse", "::-1] "),
-        (_a_batch_repeats_its_first_product, "unbatch_products", "] @ "),
+        (_a_batch_repeats_its_first_product, "unbatch_products", "(3, "),
         (_loop_indices_count_as_invariant, "hoist_invariants", "rr.tiles"),
         (_a_prefetch_is_one_trip_late, "pipeline_loops", " @ "),
+        (_a_softmax_has_the_wrong_base, "fold_softmax_factors", "np.exp(x - shift)"),
+        (_stream_k_adds_only_two_parts, "stream_sums", "'standard'"),
+        (_a_causal_mask_begins_late, "peel_masks", "x, -np.inf"),
         (_reductions_take_in_padding, "lower_to_lanes", ".max("),
         (
             _shared_memory_needs_no_barrier,
@@ -76,8 +114,8 @@ def test_a_planted_bug_is_found_and_its_stage_is_named(plant, stage, word, monke
     plant(monkeypatch.setattr)
     with pytest.raises(Fault) as caught:
         for seed in range(2000):
-            program, expected = generate(Random(seed))
-            if word in program.source:
+            program, expected = generate(Random(seed), _KINDS.get(stage))
+            if word in str(program):
                 Trial(program, expected).on_device("emulator:gfx942")
     assert caught.value.stage == stage
 
