@@ -13,7 +13,7 @@ from random import Random
 from rocroller.ir.errors import DeviceError
 from rocroller.runtime import devices
 from tests.generator.judging import DoesNotFit, Fault, Trial, shrunk
-from tests.generator.writing import generate
+from tests.generator.writing import KINDS, generate
 from tests.judges import docket, llvm
 
 _BATCH = 50  # of code objects, since starting LLVM costs the most
@@ -67,13 +67,14 @@ def main():
     parser.add_argument("--start", type=int, default=int(time.time()), help="the first seed; by default, the time")
     parser.add_argument("--count", type=int, help="by default, until Ctrl-C")
     parser.add_argument("--judge", type=int, default=7, metavar="N", help="LLVM and ptxas see every Nth; 0 for none")
+    parser.add_argument("--kind", choices=sorted(set(KINDS)), help="by default, a mixture")
     parser.add_argument("--device", help="run on this one alone, such as cuda:0")
     parser.add_argument("--shrink", action="store_true", help="make each failing program smaller")
     options = parser.parse_args()
     os.environ.update(ROCROLLER_CACHE_DIR="", ROCROLLER_VERIFY="0")
     tally, batch = Counter(), []
     for seed in itertools.islice(itertools.count(options.start), options.count):
-        program, expected = generate(Random(seed))
+        program, expected = generate(Random(seed), options.kind)
         try:
             compiled = examine(Trial(program, expected), seed, options.device)
             batch += [(seed, each) for each in compiled if each.kernels and options.judge and not seed % options.judge]

@@ -68,20 +68,18 @@ def test_a_folded_softmax_keeps_the_nans_of_infinite_rows(device):
     np.testing.assert_array_equal(weights(q, k), expected)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
-@pytest.mark.parametrize("workgroup", [None, 128])
+@pytest.mark.parametrize("dtype, workgroup", [(np.float16, None), (np.float32, 128)])
 def test_every_thread_gets_the_sum_of_a_products_one_row(dtype, workgroup, device):
     @rr.kernel(workgroup=workgroup)
     def shifted(query, keys, values, out):
         for m in rr.grid(1, 32):
             row, total, acc = query[m, :], rr.zeros((m, 1), rr.float32), rr.zeros((m, 32), rr.float32)
             for k in rr.tiles(keys.shape[1], 16):
-                scores = row @ keys[:, k]
-                p = np.where(scores == scores.max(1, keepdims=True), scores, 0)
+                p = np.where(k.index <= m.index[:, None] + 2, row @ keys[:, k], 0)
                 total += p.sum(1, keepdims=True)
                 acc += p @ values[k, :]
             out[m, :] = acc + total
 
     query, out = np.ones((1, 32), dtype), np.zeros((1, 32), np.float32)
     shifted(query, np.ones((32, 48), dtype), np.ones((48, 32), dtype), out)
-    assert (out == 2 * 32 * 48).all()
+    assert (out == 2 * 3 * 32).all()

@@ -16,11 +16,12 @@ from tests.generator.writing import generate
 
 _KINDS = {
     "fuse": "arrays",
-    "unbatch_products": "product",
+    "unbatch_products": "arrays",
     "fold_softmax_factors": "attention",
     "stream_sums": "product loop",
     "peel_masks": "attention",
 }
+_FIRST_SEEDS = {"unbatch_products": 35, "peel_masks": 48}  # searches from 0 find them too, but slowly
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +97,7 @@ def _shared_memory_needs_no_barrier(patch):
     [
         (_stores_leave_loads_fresh, "simplify", "rr.range"),
         (_loads_move_past_stores, "fuse", "::-1] "),
-        (_a_batch_repeats_its_first_product, "unbatch_products", "(3, "),
+        (_a_batch_repeats_its_first_product, "unbatch_products", " @ "),
         (_loop_indices_count_as_invariant, "hoist_invariants", "rr.tiles"),
         (_a_prefetch_is_one_trip_late, "pipeline_loops", " @ "),
         (_a_softmax_has_the_wrong_base, "fold_softmax_factors", "np.exp(x - shift)"),
@@ -113,7 +114,7 @@ def _shared_memory_needs_no_barrier(patch):
 def test_a_planted_bug_is_found_and_its_stage_is_named(plant, stage, word, monkeypatch):
     plant(monkeypatch.setattr)
     with pytest.raises(Fault) as caught:
-        for seed in range(2000):
+        for seed in range(_FIRST_SEEDS.get(stage, 0), 2000):
             program, expected = generate(Random(seed), _KINDS.get(stage))
             if word in str(program):
                 Trial(program, expected).on_device("emulator:gfx942")

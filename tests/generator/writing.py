@@ -3,12 +3,12 @@
 from tests.generator.product_loops import ProductWriter
 from tests.generator.programs import REFUSALS
 
-_KINDS = ["arrays"] * 4 + ["tiles"] * 4 + ["launch", "product", "product loop", "attention"]
+KINDS = ["arrays"] * 4 + ["tiles"] * 4 + ["launch", "product", "product loop", "attention"]
 
 
 def generate(random, kind=None):
     """A program and NumPy's outcome of it."""
-    kind = kind or random.choice(_KINDS)
+    kind = kind or random.choice(KINDS)
     while True:
         writer = ProductWriter(random)
         try:
