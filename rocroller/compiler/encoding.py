@@ -131,6 +131,7 @@ _BUILTINS: dict[type, Callable[[Any], tuple[str, Any]]] = {
     list: lambda items: ("list", items),
     dict: lambda items: ("pairs", list(items.items())),
     frozenset: lambda items: ("set", sorted(items, key=repr)),
+    range: lambda span: ("range", (span.start, span.stop, span.step)),
     str: lambda text: ("text", [json.dumps(text)]),
     float: lambda nan: ("nan", [np.float64(nan).tobytes().hex()]),
 }
@@ -191,6 +192,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "list": lambda *items: list(items),
     "pairs": lambda *items: dict(items),
     "set": lambda *items: frozenset(items),
+    "range": range,
     "text": lambda quoted: str(json.loads(quoted)),
     "nan": lambda bits: np.frombuffer(bytes.fromhex(bits)).item(),
     "ir.nodes.Buffer": lambda name, **fields: Buffer(_identifier(name), **fields),
