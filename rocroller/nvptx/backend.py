@@ -9,7 +9,7 @@ from rocroller.ir.target import Target
 from rocroller.nvptx.asynchronous import OPERATIONS, AsynchronousPrinter
 from rocroller.nvptx.printer import KernelPrinter
 
-_VERSION = "8.0"  # of PTX; drivers have accepted it since CUDA 12.0
+_VERSION = "8.6"  # of PTX; drivers for CUDA 12.8 and later accept it
 
 
 def compile_program(program: Program, target: Target, config: Config) -> Binary:

@@ -244,8 +244,8 @@ class KernelPrinter:
         )
 
     def _cluster_barrier(self, node: Node) -> None:
-        """Releasing waits for the whole GPU's memory. Shared memory has no cache, so its own unit's fence will do."""
-        relaxed = "fence.acq_rel.cta;", "barrier.cluster.arrive.relaxed.aligned;"
+        """A full release would wait for global memory too."""
+        relaxed = "fence.release.sync_restrict::shared::cta.cluster;", "barrier.cluster.arrive.relaxed.aligned;"
         self.lines += ("barrier.cluster.arrive.aligned;",) if node.attrs["orders_global"] else relaxed
         self.lines.append("barrier.cluster.wait.aligned;")
 

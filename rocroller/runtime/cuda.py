@@ -17,7 +17,6 @@ from rocroller.runtime.views import ALIGNMENT
 
 _OLDEST = 80
 _SHARED_WITHOUT_ASKING, _CLUSTER_WITHOUT_ASKING = 48 << 10, 8
-_OVERLAPS_IN_GRAPHS = 12030  # the first driver version that can capture a launch which starts early
 _LOG_BYTES = 1 << 14
 _LIBRARY = "libcuda.so.1"
 # The numbers of cuda.h's enumerations for a tensor map: by bytes, then those that never vary.
@@ -131,7 +130,7 @@ class CudaGpu(Gpu):
                 self.ask("cuFuncSetAttribute", function, attribute, value)
         # Only a kernel that waits for the one before it may start early, and a user may have edited the text.
         waits = code_object.count(b"\n  griddepcontrol.wait;") == code_object.count(b".entry ")
-        return _CudaLauncher(self, function, launch, waits and self.ask("cuDriverGetVersion") >= _OVERLAPS_IN_GRAPHS)
+        return _CudaLauncher(self, function, launch, waits)
 
     @functools.cached_property
     def tensor_map(self) -> Callable[..., bytes]:

@@ -67,7 +67,8 @@ def test_sizes_of_one_class_share_their_code():
 def test_a_product_uses_matrix_cores_and_wide_accesses(target):
     square = rr.spec((1024, 1024), rr.float16)
     assembly = rr.kernel(matmul).compile(square, square, target=target).assembly
-    wanted = ("v_mfma", "buffer_load_dwordx4", "ds_read") if "gfx" in target else ("mma", "st.global.v4.b32")
+    nvidia = {"sm_80": ("mma", "cp.async", "st.global.v4.b32"), "sm_90": ("wgmma", "bulk.tensor.2d.global.shared")}
+    wanted = nvidia.get(target, ("v_mfma", "buffer_load_dwordx4", "ds_read"))
     assert all(word in assembly for word in wanted)
 
 
