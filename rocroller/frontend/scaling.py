@@ -70,6 +70,8 @@ def _blocks(x: Tensor, block: Any, axis: Any) -> list[int]:
 
 def _serves(given: Index, wanted: Index, block: int) -> bool:
     """Whether an axis of scales is as long as it should be. Of ragged tiles, only the longest can be compared."""
+    if block > 1 and given == 0 and current().scope.tiled:
+        return True  # the loop may make no trip, so the device checks
     if block == 1 or (sizes.is_host(given) and sizes.is_host(wanted)):
         return sizes.same_size(given, wanted)
     most = expr.highest(sizes.pinned(given))
@@ -78,7 +80,7 @@ def _serves(given: Index, wanted: Index, block: int) -> bool:
 
 def _surely_covers(given: Index, size: Index, block: int) -> bool:
     if sizes.is_host(size) and sizes.is_host(given):
-        return True
+        return given != 0 or size == 0
     return sizes.same_size(given, expr.cdiv(size, block)) or sizes.surely(given * block - size)
 
 

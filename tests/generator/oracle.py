@@ -236,7 +236,7 @@ class Language:
         return Exact(codes[..., 0].view(dtype))
 
     def block_scale(self, data, scales, block, axis):
-        if scales.shape[axis] != -(-data.shape[axis] // block):
+        if scales.shape[axis] < -(-data.shape[axis] // block):
             raise ValueError
         return data.astype("float32") * np.take(scales.astype("float32"), np.arange(data.shape[axis]) // block, axis)
 

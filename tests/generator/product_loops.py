@@ -37,13 +37,15 @@ class ProductWriter(Writer):
         return f"{name}[{key_of(shape)}]{'.T' * is_turned}"
 
     def scaled(self, shape, axis):
-        """Scales are applied to the whole tensor, and tiles are cut from that."""
         sizes, block = list(extents(shape)), self.random.choice([32, 32, 32, 16, 128])
-        data = self.matrix(tuple(sizes), self.random.choice([*NARROW, "float4_e2m1fn", "float6_e3m2fn"]))
+        data = self.matrix(shape, self.random.choice([*NARROW, "float4_e2m1fn", "float6_e3m2fn"]))
         sizes[axis] = -(-sizes[axis] // block)
         layout, name = self.random.choice("CF"), f"a{len(self.arguments)}"
         self.arguments.append(Argument(name, tuple(sizes), "float8_e8m0fnu", layout))
-        return f"rr.block_scale({data}, {name}, {block}, {axis})[{key_of(shape)}]"
+        keys, k = key_of(shape).split(", "), shape[axis]
+        if isinstance(k, Span):
+            keys[axis] = f"rr.span({k}.start // {block}, {-(-k.tile // block)}, {name}.shape[{axis}])"
+        return f"rr.block_scale({data}, {name}[{', '.join(keys)}], {block}, {axis})"
 
     def matrix_product(self, m, n, k):
         kind, choice = self.random.randrange(10), self.random.choice

@@ -83,3 +83,18 @@ def test_every_thread_gets_the_sum_of_a_products_one_row(dtype, workgroup, devic
     query, out = np.ones((1, 32), dtype), np.zeros((1, 32), np.float32)
     shifted(query, np.ones((32, 48), dtype), np.ones((48, 32), dtype), out)
     assert (out == 2 * 3 * 32).all()
+
+
+def test_a_loop_of_no_trips_needs_no_scales(device):
+    @rr.kernel
+    def total(x, scales, length, out):
+        for m in rr.grid(out.shape[0], 16):
+            for k in rr.tiles(int(length), 32):
+                out[m] += rr.block_scale(x[m, k], scales[m, rr.span(k.start // 32, 1, 0)]).sum(1)
+        return out
+
+    x, scales, out = np.ones((2, 32), np.float32), np.ones((2, 0), np.float32), np.ones(2, np.float32)
+    total(x, scales, 0, out)
+    assert out.tolist() == [1, 1]
+    with pytest.raises(rr.KernelAssertionError, match="too few scales"):
+        total(x, scales, 32, out)
