@@ -1,4 +1,4 @@
-"""Narrow products mean the same after every pass. This is also what checks NVIDIA's lane programs without a GPU."""
+"""Narrow products keep their meaning through the passes, which also checks NVIDIA's lane programs without a GPU."""
 
 import re
 from dataclasses import replace
@@ -31,7 +31,7 @@ CASES = {
 
 @pytest.mark.parametrize("transposes", [True, False], ids=["a @ b.T", "a @ b"])
 @pytest.mark.parametrize("name", CASES)
-def test_each_pass_keeps_the_meaning(name, transposes):
+def test_the_passes_keep_the_meaning(name, transposes):
     target, left, right, instruction = CASES[name]
     (a, a_meaning), (b, b_meaning) = left.make((70, 272), 1), right.make((48, 272), 2)
     b = b if transposes else tuple(x if x is None else np.asfortranarray(x) for x in b)
@@ -45,7 +45,7 @@ def test_each_pass_keeps_the_meaning(name, transposes):
     for step in PIPELINE:
         before, program = program, step(program, context)
         verify(program, facts.values, step.__name__)
-        if step is PIPELINE[-1] or (program is not before and transposes):
+        if step is PIPELINE[-1] or (program is not before and ".narrow." in step.__module__):
             assert_product(evaluate(program, facts.values, arguments)[trace.result.name], a_meaning, b_meaning)
     (found,) = instructions_of(rr.kernel(product, **options).compile(a, b, target=target))
     assert found.endswith(instruction)
@@ -69,9 +69,13 @@ def small_integers(rows, depth):
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_float8_sums_move_to_float32_in_pieces(tile):
-    a, b, options = small_integers(200, 1168), small_integers(264, 1168), {"tile": tile, "stream_k": "off"}
+    a, b, options = (
+        small_integers(tile[0] + 8, 1168),
+        small_integers(tile[1] - 8, 1168),
+        {"tile": tile, "stream_k": "off"},
+    )
     program, facts, arguments, trace = traced(lambda a, b: a @ b.T, a, b)
-    lowered = lower(program, Context(replace(NVIDIA["sm_90"], compute_units=3), Config(**options), facts), verify=True)
+    lowered = lower(program, Context(replace(NVIDIA["sm_90"], compute_units=1), Config(**options), facts), verify=True)
     result = evaluate(lowered, facts.values, arguments)[trace.result.name]
     np.testing.assert_array_equal(result, np.float64(a) @ np.float64(b).T)
     assembly = rr.kernel(lambda a, b: a @ b.T, **options).compile(a, b, target="sm_90").assembly

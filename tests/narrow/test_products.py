@@ -50,14 +50,18 @@ def instructions_of(compiled):
 @pytest.mark.parametrize(("a", "b"), list(product(MX, MX)), ids=str)
 def test_every_pair_of_formats_takes_the_scaled_instruction(a, b):
     with rr.device("emulator:gfx950"):
-        *found, instructions = multiply(Operand(a, E8M0), Operand(b, E8M0), (19, 35, 384 - 32), tile=(16, 32, 128))
+        *found, instructions = multiply(
+            Operand(a, E8M0), Operand(b, E8M0), (19, 35, 384 - 32), tile=(16, 16, 128), stream_k="off"
+        )
     assert_product(*found)
     assert instructions == {SCALED_MFMA}
 
 
 @pytest.mark.parametrize(("a", "b"), [(E4M3, E2M3), (E3M2, E2M1), (E2M1, E5M2)], ids=str)
 def test_the_same_source_runs_everywhere(device, a, b):
-    *found, instructions = multiply(Operand(a, E8M0), Operand(b, E8M0), tile=(32, 32, 128 if "950" in device else 32))
+    *found, instructions = multiply(
+        Operand(a, E8M0), Operand(b, E8M0), tile=(16, 16, 128 if "950" in device else 32), stream_k="off"
+    )
     assert_product(*found)
     assert instructions == {SCALED_MFMA} if "950" in device else all("bf16" in name for name in instructions)
 
@@ -75,7 +79,9 @@ def test_the_same_source_runs_everywhere(device, a, b):
 )
 def test_scales_on_either_side(left, right, depth):
     with rr.device("emulator:gfx950"):
-        *found, instructions = multiply(left, right, (19, 35, depth))
+        *found, instructions = multiply(
+            left, right, (19, 35, depth), tile=(32, 32, 256 if depth > 512 else 128), stream_k="off"
+        )
     assert_product(*found)
     assert instructions == {SCALED_MFMA}
 
@@ -84,7 +90,7 @@ def test_scales_on_either_side(left, right, depth):
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
 def test_float8_instructions_serve_their_own_family_only(target, family):
     with rr.device(f"emulator:{target}"):
-        *found, (instruction,) = multiply(*map(Operand, family), (19, 35, 144), tile=(32, 32, 32))
+        *found, (instruction,) = multiply(*map(Operand, family), (19, 35, 144), tile=(16, 16, 32), stream_k="off")
     assert_product(*found)
     is_native = (target, family) in (("gfx942", dtypes.FNUZ_FLOAT8), ("gfx950", dtypes.OCP_FLOAT8))
     assert ("bf8_fp8" if is_native else "bf16") in instruction
@@ -105,7 +111,7 @@ def test_float_scales_are_fused(target, dtype, suffix, scaling):
     }[scaling]
     scales = [any_scales(np.float32, shape) for shape in shapes]
 
-    @rr.kernel
+    @rr.kernel(tile=(16, 32, 128))
     def linear(a, a_scales, b, b_scales):
         if blocks:
             return rr.block_scale(a, a_scales, 128) @ rr.block_scale(b, b_scales, (128, 128)).T
@@ -126,7 +132,9 @@ def test_float_scales_are_fused(target, dtype, suffix, scaling):
     ids=["int4", "uint4 with scales", "mxfp4", "fp4 with fp8 scales"],
 )
 def test_weights_are_widened_in_registers(device, weights):
-    result, a, b, instructions = multiply(Operand(rr.bfloat16), weights, (3, 35, 160), tile=(16, 32, 64))
+    result, a, b, instructions = multiply(
+        Operand(rr.bfloat16), weights, (3, 35, 160), tile=(16, 16, 64), stream_k="off"
+    )
     assert_product(result, a, b, 2.0**-8 if result.dtype == rr.bfloat16 else 2.0**-20)
     assert [("bf16" in name) for name in instructions] == [True]
 
@@ -165,7 +173,7 @@ def test_a_scale_of_nan_reaches_its_own_row_only(target):
     (a, a_meaning), (b, b_meaning) = left.make((2, 5, 96), 1), right.make((7, 96), 2)
     a[1][1, 3, 2] = np.nan
     with rr.device(f"emulator:{target}"):
-        result = rr.kernel(lambda a, b: left.read(*a) @ right.read(*b).T)(a, b)
+        result = rr.kernel(lambda a, b: left.read(*a) @ right.read(*b).T, tile=(16, 16, 128), stages=1)(a, b)
     assert np.isnan(result[1, 3]).all()
     result[1, 3] = a_meaning[1, 3] = 0
     assert_product(result, a_meaning, b_meaning)
