@@ -68,7 +68,7 @@ PRODUCTS = {
 
 
 @every_target
-@pytest.mark.parametrize("dtype", [rr.float16, rr.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [rr.float16, rr.bfloat16], ids=["float16", "bfloat16"])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_product(benchmark, name, dtype, target):
     """Triton's kernel is always a @ b.T in float16, the easiest of the eight."""

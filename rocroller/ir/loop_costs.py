@@ -10,7 +10,7 @@ from math import gcd, inf
 from typing import NamedTuple
 
 _SIDES = (256, 224, 192, 160, 128, 96, 64, 48, 32, 16)
-_COMMON_TILES = ((256, 256), (128, 256), (128, 128), (64, 64), (16, 64), (64, 16), (16, 16))
+_COMMON_TILES = ((256, 256), (128, 256), (128, 128), (64, 64), (16, 64), (64, 16))
 
 
 def _suits_waves(rows: int, columns: int) -> bool:
@@ -29,8 +29,9 @@ _RELATIVE_RATES = {1: 2.0, 2: 1.0, 4: 0.125, 8: 0.125}  # of multiplying, by the
 _TRIP_BYTES, _SHORTEST_ROW_BYTES, _LONGEST_ROW_BYTES = 32 << 10, 128, 256
 _PER_TRIP, _LATENCY, _LAUNCH = 110, 1000, 2000
 _LOADS_TAKE, _MOST_AHEAD = 1750, 3
+_UNHIDDEN = 0.02  # of a trip's loading
 _SKEW = 1.12  # workgroups at different depths share less of the cache
-_UNCOMMON_FACTOR, _UNCOMMON_CYCLES = 1.02, 1000  # another tile means another compile, so it must win clearly
+_UNCOMMON_FACTOR, _UNCOMMON_CYCLES = 1.015, 1000  # another tile means another compile, so it must win clearly
 
 
 class Trip(NamedTuple):
@@ -59,7 +60,8 @@ def depth_of(rows: int, columns: int, itemsize: int) -> int:
 
 
 def _trip_time(trip: Trip, load_rate: int) -> float:
-    return max(trip.multiplying, trip.loaded / load_rate) + _PER_TRIP
+    loading = trip.loaded / load_rate
+    return max(trip.multiplying + _UNHIDDEN * loading, loading) + _PER_TRIP
 
 
 def _times(
