@@ -10,7 +10,7 @@ from math import gcd, inf
 from typing import NamedTuple
 
 _SIDES = (256, 224, 192, 160, 128, 96, 64, 48, 32, 16)
-_COMMON_TILES = ((256, 256), (128, 256), (128, 128), (64, 64), (16, 64), (64, 16))
+_COMMON_TILES = ((256, 256), (128, 256), (128, 128), (64, 64), (16, 64), (64, 16), (16, 16))
 
 
 def _suits_waves(rows: int, columns: int) -> bool:
@@ -80,7 +80,10 @@ def _times(
     ends = 3 * _LATENCY + max(trip.summed / 2 / load_rate, moving / 2 * min(tiles, units))  # of a tile
     hidden = ends * (trip.loaded <= _TRIP_BYTES)  # where two workgroups fit on a compute unit
     whole = rounds * (trips * each + ends - hidden)
-    times = {0: max(whole + (rest > 0) * (trips * (each if rounds else lone) + ends - hidden), least) + hidden}
+    times = {
+        0: max(whole + (rest > 0) * (trips * (each if rounds else lone) + ends - hidden), least + ends - hidden)
+        + hidden
+    }
 
     def shared(making: float, partials: int) -> float:
         adding = (partials + rest / 2) * moving
