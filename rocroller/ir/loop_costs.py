@@ -80,10 +80,8 @@ def _times(
     ends = 3 * _LATENCY + max(trip.summed / 2 / load_rate, moving / 2 * min(tiles, units))  # of a tile
     hidden = ends * (trip.loaded <= _TRIP_BYTES)  # where two workgroups fit on a compute unit
     whole = rounds * (trips * each + ends - hidden)
-    times = {
-        0: max(whole + (rest > 0) * (trips * (each if rounds else lone) + ends - hidden), least + ends - hidden)
-        + hidden
-    }
+    last = (rest > 0) * (trips * (each if rounds else lone) + ends - hidden)
+    times = {0: max(whole + last, least + (0 if rounds else ends - hidden)) + hidden}
 
     def shared(making: float, partials: int) -> float:
         adding = (partials + rest / 2) * moving
