@@ -19,6 +19,7 @@ from rocroller.passes.fusion.emit import Spreader
 from rocroller.passes.tiling import LONGEST_RESIDENT_ROW
 
 _MOST_UNROLLED = 16  # elements, where the shape is constant
+_MOST_FOLLOWING = 256  # nodes looked at after a reduction, or a long chain of them would take quadratic time
 _EXACT_LENGTHS, _MASKED_LENGTH = (2, 3, 4, 8), 8  # of an axis that varies; few, since each is a compile of its own
 
 
@@ -73,6 +74,8 @@ class _Restater(Rewriter):
         """The elementwise work on its results, and the nodes where that ends."""
         found = dict.fromkeys(user for result in reduction.results for user in self.users[result])
         for node in (pending := list(found)):
+            if len(found) > _MOST_FOLLOWING:
+                break
             fresh = [user for user in self.users[node] if user not in found] if is_inline(node) else []
             found |= dict.fromkeys(fresh)
             pending += fresh
