@@ -38,9 +38,11 @@ def has_product(grid: Node) -> bool:
     return any(node.op is ops.DOT for node in grid.regions[0].walk())
 
 
-def tile_starts(grid: Node, number: Index) -> list[Index]:
+def tile_starts(grid: Node, number: Index, may_be_empty: bool = False) -> list[Index]:
     """The values of a grid's variables in its tile of this number."""
     counts = tile_counts(grid)
+    if may_be_empty:  # a loop's prefetches ask where its first tiles would be
+        counts = [expr.maximum(count, 1) for count in counts]
     banded = len(counts) > 1 and 1 not in grid.attrs["steps"][-2:] and has_product(grid)
     sizes = [*counts[:-2], counts[-2] * counts[-1]] if banded else counts
     names = tuple(f"tile{axis}" for axis in range(len(sizes)))
@@ -166,7 +168,7 @@ class _Serialiser(Rewriter):
             return self.keep(node)
         body, count = self.rewrite_region(node.regions[0]), expr.product(tile_counts(node))
         variable = self.flattener.variable()
-        starts = tile_starts(node, variable + self.worker)
+        starts = tile_starts(node, variable + self.worker, may_be_empty=True)
         body = substituting(dict(zip(node.attrs["variables"], starts, strict=True))).rewrite_region(body)
         self.nest(ops.LOOP, (), [body], variable=variable, stop=count - self.worker, step=self.workers)
         return ()

@@ -98,3 +98,15 @@ def test_a_loop_of_no_trips_needs_no_scales(device):
     assert out.tolist() == [1, 1]
     with pytest.raises(rr.KernelAssertionError, match="too few scales"):
         total(x, scales, 32, out)
+
+
+def test_an_empty_grid_of_products_in_a_loop_that_the_device_counts(device):
+    @rr.kernel(stages=2)
+    def repeated(count, a, out):
+        for _ in rr.range(count):
+            for m, n in rr.grid(out.shape, (2, 16)):
+                out[m, n] = a[m, m].T @ (a[m, n] + 1)
+            out *= 2
+        return count + 1
+
+    assert repeated(np.array(2), np.ones((0, 0), np.int32), np.ones((0, 0), np.int32)) == 3
