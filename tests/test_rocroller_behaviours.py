@@ -211,7 +211,7 @@ def test_scopes_keep_outer_values_and_free_inner_ones(scheduler):
     kernel, x, out = rr.kernel(scopes, scheduler=scheduler), abs(integers(256)), np.zeros((2, 256), np.int32)
     with rr.device("emulator:gfx942"):
         kernel[1](x, out, 2)
-        few, many = (kernel[1].compile(x, out, repeats).kernels[0].vgprs for repeats in (2, 8))
+        few, many = (kernel[1].compile(x, out, repeats).kernels[0].vgprs for repeats in (3, 12))
     np.testing.assert_array_equal(out, [x + 11 + 2 * (77 + x) * (x + 33), 2 * (x + 26)])
     assert many == few
 
@@ -334,7 +334,9 @@ def test_tile_add_loads_each_operand_once():
 
 @pytest.fixture(scope="module")
 def gemm():
-    kernel = rr.kernel(lambda a, b, c, alpha, beta: alpha * (a @ b) + beta * c, tile=(128, 256, 16), workgroup=256)
+    kernel = rr.kernel(
+        lambda a, b, c, alpha, beta: alpha * (a @ b) + beta * c, tile=(128, 256, 16), workgroup=256, stream_k="off"
+    )
     return kernel.compile(*[rr.spec((1024, 1024), np.float32)] * 3, 2.0, 0.5, target="gfx942")
 
 

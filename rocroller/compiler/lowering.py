@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -164,7 +165,8 @@ def lower(request: Request) -> Lowering:
                 fitting.append(_attempt(request, context))
         except RecursionError:
             cause = f"Kernel {request.traced.name} chains more conversions and views than the compiler can follow."
-            raise ResourceError.at(cause, fix="repeat them with `rr.range`") from None
+            line = Counter(node.line for node in request.traced.body.walk() if node.line).most_common(1)[0][0]
+            raise ResourceError.at(cause, line, "repeat them with `rr.range`") from None
         except ResourceError:
             if not fitting and not context.can_shrink:
                 raise

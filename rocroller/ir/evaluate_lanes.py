@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -54,10 +55,24 @@ def _matrices(words: Array, layout: Layout, dtype: DType) -> Array:
     return matrices
 
 
+@dataclass
+class _Signal:
+    arrivals: int  # that flip it
+    flips: int = 0
+    is_seen: bool = True  # its latest flip has been waited for
+    counts_copies: bool = False
+
+    def flip(self, arrivals: int, by_copy: bool = False) -> None:
+        if arrivals != self.arrivals or not self.is_seen:
+            raise CompilerBug("A signal is miscounted, or flips twice before anyone has seen it.")
+        self.flips, self.is_seen, self.counts_copies = self.flips + 1, False, by_copy
+
+
 class _Workgroup(Evaluator):
     def __init__(self, host: Evaluator, launch: Launch, number: int) -> None:
         super().__init__(host.known, host.memories)
         self.launch, self.number = launch, number
+        self.signals: dict[int, _Signal] = {}
         self.lanes = np.arange(launch.workgroup * launch.cluster, dtype=np.int32)
         self.places = self.lanes // launch.workgroup  # in the cluster
         self.shared = Memory("shared memory", np.full(launch.shared_bytes * launch.cluster, 0xFF, np.uint8))
@@ -128,8 +143,29 @@ class _Workgroup(Evaluator):
     def in_shared(self, arrangement: Arrangement, address: Array, dtype: DType) -> Any:
         return self.shared.flat.view(dtype)[self.offsets(arrangement, address, dtype)]
 
+    # All lanes are in step and copies take no time, so a wait that does not pass at once would never end.
+
+    def _signals(self, node: Node) -> None:
+        for address, count in zip(node.attrs["addresses"], node.attrs["counts"], strict=True):
+            if node.attrs["is_opening"]:
+                self.signals[address] = _Signal(count)
+            elif (signal := self.signals.pop(address)).counts_copies and not signal.is_seen:
+                raise CompilerBug(f"{node.line}: a copy may still be arriving.")
+
+    def _raise_signal(self, node: Node, address: Array, active: Array) -> None:
+        if self.truth(active):
+            self.signals[int(address[0])].flip(self.launch.workgroup // self.launch.wave)
+
+    def _await_signal(self, node: Node, address: Array, parity: Array, active: Array | None = None) -> None:
+        if active is None or self.truth(active):
+            signal = self.signals[int(address[0])]
+            if signal.flips % 2 == parity[0] or (active is None and signal.is_seen):
+                raise CompilerBug(f"{node.line}: waits for what was never started.")
+            signal.is_seen = True
+
     def _bulk_load(self, node: Node, active: Array, to: Array, signal: Array, *first: Array) -> None:
         if self.truth(active):
+            self.signals[int(signal[0])].flip(1, by_copy=True)
             box = self.box(node.attrs["array"], node.attrs["arrangement"], [int(at[0]) for at in first])
             self.shared.flat.view(box.dtype)[self.offsets(node.attrs["arrangement"], to, box.dtype)] = box
 

@@ -77,6 +77,7 @@ def _times(
     """By plan. `least` is what memory takes to deliver the operands."""
     each, (rounds, rest) = _trip_time(trip, load_rate), divmod(tiles, units)
     lone, moving = max(each, _LOADS_TAKE / _MOST_AHEAD), trip.summed / memory_rate
+    each = max(each, _LOADS_TAKE / 2)  # several to a compute unit load only a trip ahead, and two may be all that fit
     ends = 3 * _LATENCY + max(trip.summed / 2 / load_rate, moving / 2 * min(tiles, units))  # of a tile
     hidden = ends * (trip.loaded <= _TRIP_BYTES)  # where two workgroups fit on a compute unit
     whole = rounds * (trips * each + ends - hidden)

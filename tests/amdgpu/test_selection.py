@@ -9,6 +9,7 @@ import pytest
 
 from rocroller.amdgpu.targets import TARGETS
 from rocroller.ir import dtypes, ops
+from rocroller.ir.dtypes import PACKED_WIDTHS
 from rocroller.ir.errors import CompilerBug
 from rocroller.ir.nodes import Buffer, Role
 from tests.amdgpu.lane_programs import Lanes, for_llvm, mnemonics
@@ -27,7 +28,7 @@ def awkward(dtype, seed, count=WORKGROUP):
         edges = [0, -0.0, 1, -1, 0.5, 2.5, -3.5, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
     else:
         edges = [0, 1, 2, 64, 65, np.iinfo(dtype).max, np.iinfo(dtype).min, np.iinfo(dtype).max // 2 + 1]
-    anything = random.integers(0, 256, count * dtype.itemsize, np.uint8).view(dtype)
+    anything = random.integers(0, 1 << PACKED_WIDTHS.get(dtype, 8), count * dtype.itemsize, np.uint8).view(dtype)
     with np.errstate(invalid="ignore"):
         anything[anything != anything] = 3  # a signalling NaN is not worth agreeing on
     return np.where(random.random(count) < 0.5, random.choice(np.array(edges, dtype), count), anything)
@@ -164,16 +165,22 @@ def test_matrix_instructions_have_the_layouts_that_targets_state(checked, target
     lanes, random = Lanes(target, 128), np.random.default_rng(0)
 
     def matrix(layout, dtype):
-        words = random.integers(-4, 5, (128, layout.slot_count)).astype(dtype).view(U32)
+        items = random.integers(-4, 5, (128, layout.slot_count)).astype(dtype)
+        if width := PACKED_WIDTHS.get(dtype):
+            bits = np.unpackbits(items.view(np.uint8)[..., None], axis=2, count=width, bitorder="little")
+            items = np.packbits(bits.reshape(128, -1), axis=1, bitorder="little")
+        words = items.view(U32)
         if words.shape[1] > 4:
             return lanes.vector(*[lanes.input(column) for column in words.T])
         return lanes.input(words if words.shape[1] > 1 else words[:, 0])
 
     for each in lanes.target.matrix_instructions:
-        a, b = matrix(each.a, each.operand), matrix(each.b, each.operand)
+        a, b = matrix(each.a, each.operand), matrix(each.b, each.operands[1])
         c = matrix(each.d, dtypes.accumulator_of(each.operand))
         for sums in (c, lanes.vector(*[lanes.zero] * c.shape[0])):
-            d = lanes.multiply(each.operand, a, b, lanes.multiply(each.operand, b, a, sums, each), each)
+            d = lanes.multiply(
+                each.operand, a, b, lanes.multiply(each.operand, *((a, b) if each.second else (b, a)), sums, each), each
+            )
             lanes.output(*[lanes.extract(d, word) for word in range(c.shape[0])])
     checked(lanes)
 

@@ -101,7 +101,7 @@ def test_another_librarys_array_is_updated_in_place():
     run(f"v_mov_b32 v2, v0; {STORE}", out=Foreign(out))
     assert_array_equal(out, np.arange(64))
     with pytest.raises(TypeError, match="argument 1 of kernel k cannot be viewed"):
-        run("", out=Foreign(out.view(ml_dtypes.bfloat16)))
+        run("", out=Foreign(out.view(">i4")))
 
 
 def test_a_workgroup_must_fit_a_compute_unit():
