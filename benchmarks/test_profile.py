@@ -1,5 +1,7 @@
 """How long a profile of an 8192³ product takes, for our kernel and for Triton's."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -31,7 +33,8 @@ def test_our_product_is_compiled_and_profiled_in_seconds(benchmark, given, targe
     monkeypatch.setenv("ROCROLLER_CACHE_DIR", "")
     make = rr.spec if given == "specs" else np.ones
     a, b = (make((SIZE, SIZE), rr.float16) for _ in range(2))
-    _time_with_its_page(benchmark, lambda: rr.profile(rr.kernel(lambda a, b: a @ b.T), a, b, target=target))
+    kernel = partial(rr.kernel, lambda a, b: a @ b.T, tile=(256, 256, 64))  # whole tiles, whose bytes are known exactly
+    _time_with_its_page(benchmark, lambda: rr.profile(kernel(), a, b, target=target))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -44,7 +44,9 @@ def draw(source, destination):
     axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}x")
     axes.set_yticks(range(len(rows)), [f"{name}: {geometric_mean(ratios):.2f}x" for name, ratios in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlabel("Our speed over the peer's. A dot is a case, red if we lose; a bar is the geometric mean.")
+    figure.supxlabel(
+        "Our speed over the peer's. A dot is a case, red if we lose; a bar is the geometric mean.", size=10
+    )
     axes.set_title(gpu)
     figure.savefig(destination, metadata={"Date": None} if destination.endswith(".svg") else None)
 

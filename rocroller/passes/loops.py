@@ -37,7 +37,7 @@ def trip_of(loop: Node, target: Target) -> Trip:
 def is_long(loop: Node, facts: Facts) -> bool:
     """Whether it makes enough trips to be worth more code, as far as the host can tell."""
     surplus = loop.attrs.get("usual_stop", loop.attrs["stop"]) - _MANY_TRIPS * loop.attrs["step"]
-    return not facts.is_host(surplus) or facts.prefers(expr.less(0, surplus), "a loop makes many trips")
+    return not facts.is_host(surplus) or facts.prefers(expr.at_most(0, surplus), "a loop makes many trips")
 
 
 def merge_loops(program: Program, context: Context) -> Program:
