@@ -198,6 +198,10 @@ def _until_accumulator_is_read(mfma: Instruction, _: Instruction, processor: str
     return mfma.passes - 1 if _inputs(mfma, processor) == "xdl" else 0
 
 
+def _variety(mfma: Instruction) -> tuple[Row, int, int]:
+    return mfma.row, mfma.modifier("cbsz"), mfma.modifier("blgp")
+
+
 def _chained(first: Instruction, processor: str) -> int:
     if _inputs(first, processor) == "f64":
         return _by_f64_shape(first, 4, 0, 0)
@@ -205,8 +209,10 @@ def _chained(first: Instruction, processor: str) -> int:
 
 
 def _until_accumulated(first: Instruction, second: Instruction, processor: str) -> int:
+    """The guides forward sums between MFMAs of equal length, but gfx950 only between those of one opcode and format
+    (LLVM pull request 218363)."""
     inputs, passes = _inputs(first, processor), first.passes
-    if second.operands[3] is first.operands[0] and second.passes == passes:
+    if second.operands[3] is first.operands[0] and _variety(second) == _variety(first):
         return _chained(first, processor)
     if inputs == "f64":
         return _by_f64_shape(first, 4, 9, 17)

@@ -18,7 +18,7 @@ from rocroller.emulator.findings import Finding, Unsupported
 from rocroller.emulator.instructions import bind
 from rocroller.emulator.instructions.operands import Context, nothing
 from rocroller.emulator.instructions.transfers import observes
-from rocroller.emulator.waves import USUAL_MODE
+from rocroller.emulator.waves import DX10_CLAMP, USUAL_MODE
 from rocroller.ir.errors import CodeObjectError
 
 _DYNAMIC_STACK = 1024  # bytes for each lane of a kernel that recurses, as HIP gives by default
@@ -86,7 +86,7 @@ class Program:
         sets_mode = calls or any(name.startswith("s_setreg") for name in names)
         self.retries_atomics = calls or any("cmpswap" in name for name in names)
         self.observes = calls or any(observes(instruction, self.processor) for instruction in instructions)
-        self.usual_mode = first_mode(self.kernel) == USUAL_MODE and not sets_mode
+        self.usual_mode = first_mode(self.kernel) & ~DX10_CLAMP == USUAL_MODE and not sets_mode
         # Our own kernels, which carry their source lines, are also held to the safe rules that LLVM does not follow.
         self.strict = any(instruction.line for instruction in instructions)
         self.steps: dict[int, Step] = {}

@@ -26,7 +26,7 @@ Word = tuple[Array, Doubt]
 MODE = 254  # an operand code that these processors leave free holds the MODE register
 DX10_CLAMP, IEEE = 1 << 8, 1 << 9  # in MODE: clamping takes NaN to zero; signalling NaNs signal, and omod is ignored
 FP16_OVERFLOW = 1 << 23  # in MODE: finite results saturate
-USUAL_MODE = IEEE | DX10_CLAMP | 0xF0  # which also rounds to nearest even and keeps denormals
+USUAL_MODE = IEEE | 0xF0  # which also rounds to nearest even and keeps denormals
 LANE = np.arange(LANES, dtype=np.uint32).reshape(1, 1, LANES)
 
 

@@ -11,6 +11,7 @@ from rocroller.amdgpu.targets import TARGETS
 from rocroller.ir import dtypes, ops
 from rocroller.ir.builder import Builder
 from rocroller.ir.config import Config
+from rocroller.ir.errors import Line
 from rocroller.ir.evaluate import evaluate
 from rocroller.ir.expr import Var
 from rocroller.ir.nodes import Buffer, Node, Program, Region, parameters_like
@@ -31,6 +32,7 @@ def aligned_copy(array):
 class Lanes(Builder):
     def __init__(self, target, workgroup=64, workgroups=1, shared_bytes=0):
         super().__init__()
+        self.line = Line("lanes.py", 1)  # by which the emulator knows to apply its safe rules
         self.target = TARGETS[target]
         self.workgroup, self.workgroups, self.shared_bytes = workgroup, workgroups, shared_bytes
         self.arguments, self.given = [], []

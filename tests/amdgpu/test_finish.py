@@ -156,6 +156,10 @@ EXPECTED = {
         v_mfma_f32_16x16x4_f32 a[0:3], v0, v1, a[0:3]
       + s_nop 7
         v_mfma_f32_16x16x16_f16 a[0:3], v[0:1], v[2:3], a[0:3]""",
+    "safe rule: the same accumulator under another opcode": """
+        v_mfma_f32_16x16x16_bf16 a[0:3], v[0:1], v[2:3], a[0:3]
+      + s_nop 4
+        v_mfma_f32_16x16x16_f16 a[0:3], v[0:1], v[2:3], a[0:3]""",
     "M0 before a load to LDS": "s_mov_b32 m0, s0\n+ s_nop 0\nbuffer_load_dword off, s[8:11], 0 lds",
     "a hardware register": "s_setreg_b32 hwreg(1), s0\n+ s_nop 1\ns_getreg_b32 s1, hwreg(1)\ns_getreg_b32 s1, hwreg(1)",
 }

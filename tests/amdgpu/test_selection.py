@@ -79,6 +79,27 @@ def test_trees_of_extremes_treat_nan_as_numpy_does(checked, target):
 
 
 @every_target
+def test_packed_arithmetic_repeats_either_half_of_a_pair_in_any_place(checked, target):
+    lanes = Lanes(target)
+    x, y = (lanes.input(np.random.default_rng(seed).normal(size=(64, 2)).astype(F32).view(U32)) for seed in range(2))
+    pair = [lanes.extract(x, n, F32) for n in range(2)]
+    repeated = [*(lanes.extract(y, n, F32) for n in range(2)), lanes.scalar(3, F32), lanes.scalar(5, F32)]
+    for op in (ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.FMA):
+        for place, others in itertools.product(range(op.arity), itertools.product(repeated, repeat=op.arity - 1)):
+            lanes.output(*[lanes.apply(op, *others[:place], half, *others[place:]) for half in pair])
+    assert sum(name.startswith("v_pk_") for name in mnemonics(checked(lanes))) == 3 * 2 * 4 + 3 * 16
+
+
+def test_gfx90a_shifts_by_a_vector_of_counts_in_halves(checked):
+    """Its own 64-bit shifts fail if the count happens to be allocated the last VGPR."""
+    lanes = Lanes("gfx90a")
+    for dtype in (I64, dtypes.uint64):
+        x, count = lanes.input(awkward(dtype, 0, 64)), lanes.input(np.arange(64, dtype=dtype))
+        lanes.output(*[lanes.apply(op, x, count) for op in (ops.SHIFT_LEFT, ops.SHIFT_RIGHT)])
+    assert not {"v_lshlrev_b64", "v_lshrrev_b64", "v_ashrrev_i64"} & set(mnemonics(checked(lanes)))
+
+
+@every_target
 def test_native_functions_are_as_accurate_as_promised(checked, target):
     lanes = Lanes(target, WORKGROUP)
     x = lanes.input(np.geomspace(1e-3, 100, WORKGROUP, dtype=F32))

@@ -305,6 +305,36 @@ def test_only_our_kernels_are_held_to_the_safe_rules(body, cause):
         run(body, ours=True)
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("v_pk_mul_f32 v[2:3], v[0:1], v[0:1] op_sel:[0,1]", "can lose the high word"),
+        ("v_pk_fma_f32 v[2:3], v[0:1], v[0:1], s[4:5] op_sel:[0,0,1]", "can lose the high word"),
+        ("v_maximum3_f32 v2, v0, v0, v0", "DX10_CLAMP"),
+        ("v_cvt_pk_bf16_f32 v2, v0, s4", "only VGPRs"),
+        ("s_load_dwordx2 s[0:1], s[0:1], 0", "overwrites its own address"),
+        (";".join(f"v_mfma_f32_16x16x32_{x} v[4:7], v[0:3], v[0:3], v[4:7]" for x in ("f16", "bf16")), "6 more wait"),
+    ],
+)
+def test_our_kernels_avoid_what_llvm_22_still_emits_for_gfx950(body, cause):
+    body = f"s_nop 1; {body}"
+    run(body, target="gfx950")
+    with pytest.raises(KernelFault, match=cause):
+        run(body, target="gfx950", ours=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "cause"),
+    [
+        ("gfx90a", "v_lshlrev_b64 v[2:3], v[39«-8»], v[0:1]", "last VGPR"),
+        ("gfx942", "v_cvt_f32_fp8 v2, v0 «src0_sel:BYTE_0»", "SDWA"),
+        ("gfx942", "v_mov_b32 v1, 4«+4»; global_atomic_add_x2 v1, v[0:1], s[4:5]", "a multiple of 8"),
+    ],
+)
+def test_no_kernel_may_use_what_a_processor_gets_wrong(target, body, cause):
+    check_both(body, cause, target=target)
+
+
 def test_a_transposing_read_needs_aligned_addresses():
     check_both("«v_add_u32 v1, v1, v1»; ds_read_b64_tr_b16 v[2:3], v1", "0x4 is not a multiple of 8", target="gfx950")
 

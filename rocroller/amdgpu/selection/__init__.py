@@ -24,5 +24,6 @@ def select(node: Node, processor: str) -> tuple[Routine, Kernel]:
         max_workgroup_size=launch.workgroup,
         preloaded=s.preloaded,
         kernarg_bytes=s.kernarg_bytes,
+        dx10_clamp=False,  # nothing here clamps, and the CDNA4 guide has it take the NaN out of v_maximum3_f32
     )
     return Routine(s.isa, s.blocks, s.entry, s.merges), kernel

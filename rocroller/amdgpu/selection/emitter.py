@@ -41,6 +41,8 @@ class _Form(NamedTuple):
 def _form(processor: str, name: str) -> _Form:
     row = table(processor)[name]
     sources = sorted(enumerate(row.slots[len(row.writes) :]), key=lambda source: source[1].type != "mask")
+    if name.startswith("v_cvt_pk_"):  # LLVM gives them scalars too, but the guides allow only VGPRs
+        sources = [(n, slot._replace(takes="v")) for n, slot in sources]
     short = row.encoding in (Encoding.VOP1, Encoding.VOP2) and all(slot.type != "mask" for slot in row.slots)
     return _Form(row, row.slots[0].takes[0], row.slots[0].dwords, tuple(sources), short)
 

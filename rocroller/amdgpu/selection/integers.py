@@ -173,8 +173,24 @@ def _wide_shift(e: Emitter, op: ops.Op, x: Value, count: Value, signed: bool) ->
         if op is ops.SHIFT_LEFT:
             return 0, word_op(e, op, x[0], count - 32)
         return word_op(e, op, x[1], count - 32, signed), word_op(e, op, x[1], 31, True) if signed else 0
+    if in_vgpr(count) and e.processor == "gfx90a":
+        return _shift_in_halves(e, op, x, count, signed)
     scalar, vector = _WIDE_SHIFTS[op, signed]
     return e.salu(scalar, x, count) if is_scalar(x) and is_scalar(count) else e.valu(vector, count, x)
+
+
+def _shift_in_halves(e: Emitter, op: ops.Op, x: Value, count: Word, signed: bool) -> Value:
+    """gfx90a's own 64-bit shifts misread a count that is allocated the last VGPR. 32-bit ones take it modulo 32."""
+    low, high = x
+    if op is ops.SHIFT_LEFT:
+        carried = word_op(e, ops.SHIFT_RIGHT, word_op(e, ops.SHIFT_RIGHT, low, 1), e.valu("v_not_b32", count))
+        near = word_op(e, op, low, count), e.valu("v_lshl_or_b32", high, count, carried)
+        far = 0, near[0]
+    else:
+        near = e.valu("v_alignbit_b32", high, low, count), word_op(e, op, high, count, signed)
+        far = near[1], word_op(e, op, high, 31, True) if signed else 0
+    is_far = e.valu("v_cmp_ne_u32", 0, word_op(e, ops.AND, count, 32))
+    return tuple([e.valu("v_cndmask_b32", *words, is_far) for words in zip(near, far, strict=True)])
 
 
 def _wide(s: Selector, node: Node) -> Value:

@@ -58,9 +58,16 @@ def find_pairs(region: Region) -> dict[Node, Node]:
     return pairs
 
 
-def _repeated(s: Selector, value: Value, file: str) -> tuple[Value, int]:
-    """An operand that holds the value, and which of its halves does."""
-    if type(value) is Word and value.file == file and value.group and value.index | 1 < len(value.group):
+def _is_upper(value: Value) -> bool:
+    return type(value) is Word and value.index % 2 == 1
+
+
+def _repeated(s: Selector, value: Value, file: str, position: int) -> tuple[Value, int]:
+    """An operand that holds the value, and which of its halves does.
+
+    While an MFMA runs, gfx950 may read zero for an upper half that a source after the first gives to the low result."""
+    is_paired = type(value) is Word and value.file == file and value.group and value.index | 1 < len(value.group)
+    if is_paired and not (position and _is_upper(value) and s.processor == "gfx950"):
         return value.group[value.index & ~1 :][:2], value.index & 1
     return s.held(file, (value, value)), 0
 
@@ -72,20 +79,25 @@ def select_pair(s: Selector, first: Node, second: Node) -> None:
             s.held("v", halves)
         return
     operands: list[Value] = []
-    negated, op_sel, op_sel_hi = 0b10 * (first.op is ops.SUBTRACT), 0, 7
+    sources = [
+        (s.value(_unsigned(a)), s.value(_unsigned(b)), (a.op is ops.NEGATIVE) ^ (n == 1 and first.op is ops.SUBTRACT))
+        for n, (a, b) in enumerate(zip(first.args, second.args, strict=True))
+    ]
+    if _is_upper(sources[1][0]) and sources[1][0] is sources[1][1]:  # it needs no copy as the first source
+        sources[:2] = sources[1::-1]
+    negated, op_sel, op_sel_hi = 0, 0, 7
     file = "s"  # until the constant bus is taken
-    for n, (a, b) in enumerate(zip(first.args, second.args, strict=True)):
-        negated ^= (a.op is ops.NEGATIVE) << n
-        low, high = s.value(_unsigned(a)), s.value(_unsigned(b))
+    for n, (low, high, is_negated) in enumerate(sources):
+        negated |= is_negated << n
         if low != high:
             operands.append(s.held("v", (low, high)))
             continue
         if type(low) is int and is_inline(low, "pk_f32"):
             operand, half = low, 0
         elif is_scalar(low):
-            (operand, half), file = _repeated(s, low, file), "v"
+            (operand, half), file = _repeated(s, low, file, n), "v"
         else:
-            operand, half = _repeated(s, low, "v")
+            operand, half = _repeated(s, low, "v", n)
         operands.append(operand)
         op_sel, op_sel_hi = op_sel | half << n, op_sel_hi ^ (1 - half) << n
     result = s.values[first], s.values[second] = s.new("v", 2)

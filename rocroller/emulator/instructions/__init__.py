@@ -5,7 +5,8 @@ from __future__ import annotations
 from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Instruction
 from rocroller.emulator.batch import Execute
-from rocroller.emulator.instructions import lanes, matrix, scalar, transfers, vector
+from rocroller.emulator.findings import Finding
+from rocroller.emulator.instructions import errata, lanes, matrix, scalar, transfers, vector
 from rocroller.emulator.instructions.operands import Context
 
 _BY_UNIT = {
@@ -20,5 +21,7 @@ _BY_UNIT = {
 
 
 def bind(instruction: Instruction, context: Context) -> Execute:
+    if defect := next(errata.defects(instruction, context), None):
+        raise Finding(defect)
     row = instruction.row
     return (lanes.BINDERS.get(row.name) or _BY_UNIT[row.unit])(instruction, context)

@@ -15,6 +15,7 @@ from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.findings import LANES, Array, Finding, Unsupported
 from rocroller.emulator.instructions import minifloats
 from rocroller.emulator.instructions.operands import DTYPES, Context, dwords, numbers, reader, typed_reader
+from rocroller.emulator.instructions.rounding import flushed
 from rocroller.emulator.storage import UNSIGNED
 from rocroller.emulator.waves import Registers, all_lanes
 
@@ -165,7 +166,7 @@ def bind(instruction: Instruction, context: Context) -> Execute:
     read_a, read_b = (_factor(instruction, context, side) for side in (0, 1))
     type_, order = matrix.result, _result_order(matrix)
     dtype = DTYPES[type_]
-    step = dtype.itemsize // 4
+    step, flushes = dtype.itemsize // 4, context.processor == "gfx90a" and matrix.a in _SMALLEST_NORMAL
     reads, writes = numbers(instruction.operands[1:]), numbers([result])
 
     def read_c(batch: Batch, registers: Registers) -> Array:
@@ -185,6 +186,8 @@ def bind(instruction: Instruction, context: Context) -> Execute:
         if type_ == "i32":  # the products of bytes are exact in f32
             items = items.astype(np.int32)
         items = (items + read_c(batch, registers)).astype(dtype, copy=False)
+        if flushes:
+            items = flushed(items)
         words = [word for item in zip(*dwords(items.transpose(2, 0, 1, 3), type_), strict=True) for word in item]
         batch.fragments[result, type_] = (words, items)
         return words

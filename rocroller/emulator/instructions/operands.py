@@ -35,7 +35,7 @@ _ZERO_TESTS = {VCCZ.first: VCC, EXECZ.first: EXEC}
 class Context(NamedTuple):
     processor: str
     strict: bool  # hold the code to the safe rules, where AMD's guide and its hardware disagree
-    usual_mode: bool  # MODE is always `USUAL_MODE`
+    usual_mode: bool  # MODE is always `USUAL_MODE`, but for how it clamps
     kernel: Kernel
     indexing: int  # the mode of the s_set_gpr_idx_on that is in force, or 0
     address: int  # of the instruction, in the code object's image

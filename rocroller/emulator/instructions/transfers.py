@@ -55,7 +55,7 @@ class _Transfer:
         self.result_mask = sum(1 << number for number in self.results)
         self.rearrange = _rearrangement(row.name, self.size)
         self.combine = atomic_of(row.name, context.processor) if "atomic" in row.traits else None
-        self.must_align = context.strict or "_tr_" in row.name
+        self.must_align = context.strict or "_tr_" in row.name or self.combine is not None
         self.kept = 0 if context.ecc or "_d16" not in row.name else 0xFFFF << 16 * (not row.name.endswith("_hi"))
         self.one_l2 = context.processor == "gfx90a"
         self.coherent = _is_coherent(instruction, context.processor)
@@ -65,7 +65,7 @@ class _Transfer:
         routes, counter = self.resolve(batch.waves), self.instruction.row.counter
         assert counter
         for route in routes if self.must_align else ():
-            _check_alignment(route)
+            _check_alignment(route, self.combine is not None)
         if counter is not Counter.FLAT:
             return routes, batch.issue(self.instruction, counter, self.result_mask)
         in_lds = [route.space is Space.LDS for route in routes]
@@ -188,10 +188,12 @@ def _count_change(batch: Batch, memory: PrivateMemory, at: Array, route: Route, 
     batch.clock.changes += not comparable or some(memory.changes(at, route.size, words, route.mask))
 
 
-def _check_alignment(route: Route) -> None:
+def _check_alignment(route: Route, is_atomic: bool) -> None:
     if route.space is Space.LDS:
         unit = 16 if route.size == 12 else route.size
         refuse(route.at & unit - 1, route.mask, f"its LDS address {{:#x}} is not a multiple of {unit}", route.at)
+    elif is_atomic:
+        refuse(route.at & route.size - 1, route.mask, f"an atomic's address must be a multiple of {route.size}")
     elif route.size >= 4:
         refuse(route.at & 3, route.mask, "its address is not a multiple of 4, which processors treat differently")
 
