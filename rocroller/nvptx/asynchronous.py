@@ -16,12 +16,24 @@ from rocroller.nvptx.targets import TYPE_NAMES, WAVE
 OPERATIONS = frozenset({ops.GROUP_MMA, ops.BULK_LOAD, ops.BULK_STORE})
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _UNIT = 16  # bytes: what a matrix descriptor counts in
+_PROXY_FENCE = "fence.proxy.async.shared::cta;"  # nothing else orders the units' accesses after plain ones
 
 
 class AsynchronousPrinter(KernelPrinter):
+    has_read = False  # whether lanes may have read the stage that is released next
+
     def _shared_store(self, node: Node) -> None:
         super()._shared_store(node)
-        self.before_waiting = ["fence.proxy.async.shared::cta;"]  # the units do not see plain stores without it
+        self.before_waiting = [_PROXY_FENCE]
+
+    def _shared_load(self, node: Node) -> None:
+        super()._shared_load(node)
+        self.has_read = True
+
+    def _while(self, node: Node) -> None:
+        if any(x.op is ops.RAISE_SIGNAL for x in node.regions[0].body):  # its trips read the stages that they release
+            self.has_read = False
+        super()._while(node)
 
     def warp_number(self) -> str:
         """The shuffle tells ptxas that it is the same across a warp."""
@@ -104,6 +116,7 @@ class AsynchronousPrinter(KernelPrinter):
             self.lines += f"{again}:", wait, f"@!{is_done} bra {again};"
 
     def _raise_signal(self, node: Node) -> None:
+        self.lines += [_PROXY_FENCE] * self.has_read
         self.lines.append("bar.warp.sync 0xffffffff;")  # orders the other lanes' reads
         signal, chosen = self.in_shared(node.args[0]), self.elected()
         self.lines.append(f"and.pred {chosen}, {chosen}, {self.of(node.args[1])};")

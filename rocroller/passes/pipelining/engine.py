@@ -81,6 +81,8 @@ def by_engine(job: Pipeline) -> bool:
         b.emit(ops.AWAIT_PRODUCTS, pending=0)
     if rounds and not is_coarse:
         release(rounds.first_trip + trips + stages - 1, 1)
+    if not rounds:
+        job.barrier()  # the signals must outlive every wave's last release
     b.emit(ops.CLOSE, list(rings.values()))
     job.note(f"the copy engine fills {stages} stages{', for tile after tile' * bool(rounds)}.")
     return True

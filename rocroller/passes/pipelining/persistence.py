@@ -57,6 +57,7 @@ class Rounds:
         b.loop(self.number, expr.cdiv(self.tiles - self.worker, self.workers), 1, (), one_round)
         if is_deferred:
             b.emit(ops.AWAIT_PUTS)
+        b.emit(ops.BARRIER, orders_global=False)  # the signals must outlive every wave's last release
         b.region.body += [node for node in body if node.op is ops.CLOSE]
         attrs = {"variables": (self.worker,), "stops": (expr.minimum(self.workers, self.tiles),), "steps": (1,)}
         return grid.copy(attrs=grid.attrs | attrs, regions=(b.region,))
