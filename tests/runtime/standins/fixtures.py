@@ -6,8 +6,6 @@ import functools
 import pytest
 
 import rocroller as rr
-from rocroller.compiler import lowering
-from rocroller.ir.plan import kernels_of
 from rocroller.runtime import devices, reports
 from tests.runtime.standins.amd import AmdBoard
 from tests.runtime.standins.nvidia import NvidiaBoard
@@ -27,13 +25,7 @@ def _has_real_driver(kind):
 @pytest.fixture
 def plug_in(monkeypatch):
     """Gives a function that makes a board of some kind the machine's only one."""
-    boards, lower = [], lowering.lower
-
-    def noting_ptx(request):
-        made = lower(request)
-        if request.target.name.startswith("sm_"):
-            NvidiaBoard.kernels_by_ptx[made.code_object] = list(kernels_of(made.after()))
-        return made
+    boards = []
 
     def plug(kind, **options):
         pytest.importorskip(_BINDINGS[kind])
@@ -44,7 +36,6 @@ def plug_in(monkeypatch):
         kind.plugged_in = boards[-1]
         return boards[-1]
 
-    monkeypatch.setattr(lowering, "lower", noting_ptx)
     monkeypatch.setattr(devices, "_gpus", {})
     monkeypatch.setattr(devices, "_first_gpu", [])
     monkeypatch.delenv("ROCROLLER_DEVICE", raising=False)

@@ -1,20 +1,13 @@
-"""libcuda. It reads a launch's arguments as the PTX declares them, and evaluates the lane program behind the PTX."""
+"""libcuda. It reads a launch's arguments as the PTX declares them, and interprets the PTX."""
 
 import ctypes
 import functools
-import re
 import struct
 from ctypes import c_int, c_uint32, c_uint64
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
-from rocroller.ir.builder import Rewriter
-from rocroller.ir.evaluate import Memory
-from rocroller.ir.evaluate_lanes import HostEvaluator
-from rocroller.ir.nodes import Buffer, Node
-from rocroller.ir.plan import Scalar, TensorMap
+from tests.nvptx.interpreter import Entry, TensorMap, entries_of
 from tests.runtime.standins.board import NO_DEVICE, NOT_FOUND, Board, Refusal, put, require
 from tests.runtime.standins.library import address_of
 
@@ -36,21 +29,8 @@ def _error_name(status):
 
 @dataclass
 class _Function:
-    node: Node
-    parameter_sizes: list[int]
+    entry: Entry
     most_shared: int = 48 << 10
-
-
-class _WithMaps(Rewriter):
-    """Puts the tensor maps that a launch was given in the place of those that the program describes."""
-
-    def __init__(self, given):
-        super().__init__()
-        self.given = given
-
-    def rule(self, node):
-        maps = {name: self.given[value] for name, value in node.attrs.items() if isinstance(value, TensorMap)}
-        return self.keep(node.with_attrs(**maps) if maps else node)
 
 
 class NvidiaBoard(Board):
@@ -89,8 +69,7 @@ class NvidiaBoard(Board):
         "cuLaunchKernelEx": ("launch", "pppp"),
     }
     capability = 9, 0
-    shared_bytes = 227 << 10
-    kernels_by_ptx: ClassVar[dict[bytes, list[Node]]] = {}
+    compute_units, shared_bytes = 132, 227 << 10
 
     @property
     def device(self):
@@ -117,8 +96,8 @@ class NvidiaBoard(Board):
 
     def get_attribute(self, pointer, attribute, device):
         major, minor = self.capability
-        values = {_MAJOR: major, _MINOR: minor, _MULTIPROCESSORS: 132, _SHARED_OPT_IN: self.shared_bytes}
-        put(pointer, values[attribute], c_int)
+        values = {_MAJOR: major, _MINOR: minor, _MULTIPROCESSORS: self.compute_units}
+        put(pointer, self.shared_bytes if attribute == _SHARED_OPT_IN else values[attribute], c_int)
 
     def retain_context(self, pointer, device):
         put(pointer, _FIRST_CONTEXT + device)
@@ -131,22 +110,15 @@ class NvidiaBoard(Board):
 
     def load(self, pointer, image, count, options, values):
         self.refuse_in_capture()
-        ptx = ctypes.string_at(image)
-        if ptx not in self.kernels_by_ptx:
+        ptx = ctypes.string_at(image).decode()
+        if not ptx.rstrip().endswith("}"):
             given = dict(
                 zip((c_int * count).from_address(options), (c_uint64 * count).from_address(values), strict=True)
             )
             ctypes.memmove(given[_ERROR_LOG], message := b"ptxas fatal: unknown text\0", len(message))
             assert given[_ERROR_LOG_SIZE] >= len(message)
             raise Refusal(_INVALID_PTX)
-        declared = dict(re.findall(r"\.entry\s+(\w+)\s*\((.*?)\)", ptx.decode(), re.S))
-        functions = {}
-        for node in self.kernels_by_ptx[ptx]:
-            name = node.attrs["launch"].kernel
-            parameters = re.findall(r"\.[a-z](\d+)\s+\w+(?:\[(\d+)\])?", declared[name])
-            sizes = [int(bits) // 8 * int(count or 1) for bits, count in parameters]
-            functions[name] = _Function(node, sizes)
-        self.new_handle(pointer, functions)
+        self.new_handle(pointer, {name: _Function(entry) for name, entry in entries_of(ptx).items()})
 
     def set_function_attribute(self, function, attribute, value):
         require(attribute == _LARGE_CLUSTERS or (attribute == _MOST_DYNAMIC_SHARED and value <= self.shared_bytes))
@@ -159,40 +131,23 @@ class NvidiaBoard(Board):
         require(all(0 < size <= 1 << 31 for size in extents) and all(0 < size <= 256 for size in box))
         require(all(stride % 16 == 0 and stride < 1 << 40 for stride in strides))
         assert (set(steps), interleave, rest[1], _SWIZZLED_BYTES[swizzle]) == ({1}, 0, 0, box[0] * _ITEMSIZES[kind])
-        self.new_handle(pointer + 120, (address, extents, tuple(strides), box))
+        array = TensorMap(address, _ITEMSIZES[kind], extents, tuple(strides), box, _SWIZZLED_BYTES[swizzle])
+        self.new_handle(pointer + 120, array)
+
+    def tensor_map(self, encoded):
+        return self.behind(int.from_bytes(encoded[120:], "little"))
 
     def launch(self, config, handle, pointers, extra):
         *shape, shared, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
         function = self.behind(handle)
-        launch = function.node.attrs["launch"]
-        require(launch.cluster <= 8 or getattr(function, "large_clusters", 0))
+        entry = function.entry
+        require(entry.cluster <= 8 or getattr(function, "large_clusters", 0))
         assert not count or (struct.unpack("i4xi", ctypes.string_at(attributes, 12)), self.capability) == (
             (_STARTS_EARLY, 1),
             (9, 0),
         )
-        require(shape[0] and shape[0] % launch.cluster == 0 and shared <= function.most_shared and not extra)
-        assert (*shape[1:], shared) == (1, 1, launch.workgroup, 1, 1, launch.shared_bytes)
-        sizes = function.parameter_sizes
-        values = map(ctypes.string_at, (c_uint64 * len(sizes)).from_address(pointers), sizes)
-        slots = list(zip(launch.arguments, values, strict=True))
-        addresses = {slot: int.from_bytes(value, "little") for slot, value in slots if isinstance(slot, Buffer)}
-
-        def given(slot, value):
-            if isinstance(slot, TensorMap):
-                address, *layout = self.behind(int.from_bytes(value[120:], "little"))
-                return TensorMap(slot.buffer, address - addresses[slot.buffer], *layout)
-            return slot._replace(value=np.frombuffer(value, slot.dtype).item()) if isinstance(slot, Scalar) else slot
-
-        arguments = tuple(given(slot, value) for slot, value in slots)
-        node = function.node.with_attrs(launch=replace(launch, workgroups=shape[0], arguments=arguments))
-        node = _WithMaps(dict(zip(launch.arguments, arguments, strict=True))).keep(node)
-        known = {repr(buffer.address): address for buffer, address in addresses.items()}
-        memories = {buffer.name: self._memory(buffer, address) for buffer, address in addresses.items()}
-        self.start(stream, shape[0], np.errstate(all="ignore")(lambda: HostEvaluator(known, memories).step(node)))
-
-    def _memory(self, buffer, pointer):
-        data, offset = self.locate(pointer) if pointer else (np.empty(0, np.uint8), 0)
-        size = buffer.dtype.itemsize
-        memory = Memory(buffer.name, data[: len(data) // size * size].view(buffer.dtype))
-        memory.origin = offset // size
-        return memory
+        require(shape[0] and shape[0] % entry.cluster == 0 and shared <= function.most_shared and not extra)
+        assert shape[1:] == [1, 1, entry.threads, 1, 1]
+        sizes = entry.parameters.values()
+        arguments = list(map(ctypes.string_at, (c_uint64 * len(sizes)).from_address(pointers), sizes))
+        self.start(stream, shape[0], lambda: entry.run(shape[0], shared, arguments, self, starts_early=bool(count)))

@@ -1,0 +1,130 @@
+"""The PTX for sm_90's asynchronous units gives NumPy's numbers, and has no race under the ISA's memory model."""
+
+import re
+
+import numpy as np
+import pytest
+import scipy.special
+from numpy.testing import assert_allclose, assert_array_equal
+
+import rocroller as rr
+from tests.runtime.kernels import floats
+
+E4M3, E5M2 = rr.float8_e4m3fn, rr.float8_e5m2
+PUTS, FETCHES = "bulk_group", "complete_tx"
+
+
+def store_product(out, a, b):
+    out[...] = a @ b.mT
+
+
+def operands(m, n, k, dtypes=(np.float16, np.float16)):
+    return floats(m, k, dtype=dtypes[0]), floats(n, k, dtype=dtypes[1], seed=1)
+
+
+def run_product(a, b, result=np.float16, **options):
+    """Checks the result and what lies around it. Gives the code."""
+    (m, _), (n, _) = a.shape, b.shape
+    expected = np.full((m + 2, n + 8 + -n % 8), 7, result)
+    room = rr.asarray(expected)
+    compiled = rr.kernel(store_product, stream_k="off", **options).compile(room[:m, :n], *(x := residents(a, b)))
+    compiled(room[:m, :n], *x)
+    expected[:m, :n] = np.float64(a) @ np.float64(b).T
+    assert_array_equal(np.asarray(room), expected)
+    return compiled
+
+
+def residents(*arrays):
+    return [rr.asarray(x) if x.flags.c_contiguous else rr.asarray(x.T).T for x in arrays]
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "tile", "k", "result", "stages"),
+    [
+        ((np.float16, np.float16), (128, 256, 64), 328, np.float16, None),
+        ((rr.bfloat16, rr.bfloat16), (128, 256, 64), 328, np.float32, None),
+        ((E4M3, E5M2), (128, 224, 128), 528, np.float16, None),
+    ],
+    ids=["float16", "bfloat16", "float8"],
+)
+def test_workgroups_stay_for_unequal_numbers_of_ragged_tiles(small_gpu, dtypes, tile, k, result, stages):
+    compiled = run_product(*operands(300, tile[1] - 8, k, dtypes), result, tile=tile, stages=stages)
+    assert "tile after tile" in compiled.explain()
+    assert (PUTS in compiled.assembly) == (result == np.float16)
+
+
+@pytest.mark.parametrize("order", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize("tile", [(64, 16, 16), (128, 32, 32), (128, 96, 64), (64, 128, 128)], ids=str)
+def test_descriptors_for_each_swizzle_and_transpose(small_gpu, tile, order):
+    a, b = (np.asarray(x, order=each) for x, each in zip(operands(tile[0] - 8, tile[1], 264), order, strict=True))
+    assert FETCHES in run_product(a, b, tile=tile).assembly
+
+
+def test_float8_that_is_not_along_k_is_transposed_on_its_way_to_shared_memory(small_gpu):
+    a, b = map(np.asfortranarray, operands(64, 48, 272, (E5M2, E4M3)))
+    assert ".e5m2.e4m3" in run_product(a, b, tile=(64, 64, 128)).assembly
+
+
+@pytest.mark.parametrize("n", [56, 58, 60])
+def test_the_engine_stores_no_row_that_ends_within_16_bytes(small_gpu, n):
+    assert (PUTS in run_product(*operands(64, n, 128), tile=(64, 64, 64)).assembly) == (n == 56)
+
+
+def test_a_stage_that_lanes_read_is_refilled_only_after_a_proxy_fence(small_gpu):
+    compiled = run_product(*operands(32, 32, 640, (np.int8, np.int8)), np.int32, tile=(32, 32, 64), stages=2)
+    assert FETCHES in compiled.assembly
+    assert "ldmatrix" in compiled.assembly
+
+
+def test_a_loop_of_group_products_pays_for_no_proxy_fence():
+    square = rr.spec((4096, 4096), np.float16)
+    assembly = rr.kernel(lambda a, b: a @ b).compile(square, square, target="sm_90").assembly
+    assert "fence.proxy" not in re.search(r"try_wait.*wait_group.sync.aligned 0", assembly, re.S)[0]
+
+
+def test_signals_outlive_the_last_release_where_a_trip_ends_in_a_barrier(small_gpu):
+    @rr.kernel(stream_k="off")
+    def column_peaks(a, b):
+        out = rr.empty(b.shape[0], rr.float32)
+        for n in rr.grid(b.shape[0], 64):
+            peaks = rr.zeros(n, rr.float32)
+            for m in rr.tiles(a.shape[0], 128):
+                peaks[...] = np.maximum(peaks, (a[m, :64] @ b[n, :64].T).astype(rr.float32).max(0))
+            out[n] = peaks
+        return out
+
+    a, b = operands(512, 64, 64)
+    assert FETCHES in column_peaks.compile(a, b).assembly
+    assert_array_equal(column_peaks(a, b), (np.float32(a) @ np.float32(b).T).max(0))
+
+
+def test_batches_of_two_products_with_a_bias(small_gpu):
+    def gated(x, w, v, bias):
+        return (np.maximum(x @ w.T + bias, 0) - x @ v.T).astype(x.dtype)
+
+    x, w, v, bias = (
+        floats(*s, dtype=np.float16, seed=n) for n, s in enumerate([(3, 72, 328), (64, 328), (64, 328), (64,)])
+    )
+    kernel = rr.kernel(gated, tile=(64, 64, 64), stream_k="off")
+    assert_array_equal(kernel(x, w, v, bias), gated(x, w, v, bias))
+
+
+@pytest.mark.parametrize("mode", ["standard", "two_tile"])
+def test_stream_k_opens_its_rings_again_for_each_share(small_gpu, mode):
+    a, b = operands(300, 56, 328)
+    kernel = rr.kernel(lambda a, b: a @ b.T, tile=(64, 64, 64), stream_k=mode)
+    assert FETCHES in kernel.compile(a, b).assembly
+    assert_array_equal(kernel(a, b), a @ b.T)
+
+
+def test_causal_attention(small_gpu):
+    q, k, v = (floats(1, 1, 200, 64, dtype=np.float16, seed=seed) / 4 for seed in range(3))
+    scores = np.where(np.tri(200, dtype=bool), np.float64(q) @ k.mT / 8, -np.inf)
+    assert_allclose(rr.ops.attention(q, k, v, causal=True), scipy.special.softmax(scores, -1) @ v, atol=2e-3)
+
+
+def test_a_cluster_shares_a_long_row(small_gpu):
+    kernel, x = rr.kernel(lambda x: x - x.max(1, keepdims=True)), floats(2, 60_000)
+    x[:, [5, -5]] = [[9, 0], [0, 11]]
+    assert "shared::cluster.b32" in kernel.compile(x).assembly
+    assert_array_equal(kernel(x), x - [[9], [11]])
