@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rocroller.ir import expr, ops
@@ -21,7 +21,7 @@ from rocroller.passes.simplify import as_load
 
 _MOST_SUMS = 0.3  # of the registers, with which a second workgroup still fits
 _ENOUGH_BYTES = 32 << 10  # loaded by a trip of each of a compute unit's workgroups
-RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
+_RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
 
 
 class Pipeline:
@@ -38,6 +38,7 @@ class Pipeline:
         self.first = len(builder.region.body)  # the place of the first node that is built
         self.rounds: Rounds | None = None  # if its workgroups are to stay for further tiles
         self.trip = self.variable // self.step
+        self.sums_in_pieces = any("longest_sum" in node.attrs for node in self.body.body)
         self.predictable = self._predictable()
         self.cones = {
             node: list(cone)[:-1]
@@ -69,11 +70,11 @@ class Pipeline:
         written = written_by([self.grid])
         return {} if any(self.aliasing.may_overlap_any(x.attrs["buffer"], written) for x in loads.values()) else loads
 
-    def stages_that_fit(self, stage_bytes: int, workgroups: int) -> int:
-        """With so many workgroups on a compute unit."""
+    def stages_that_fit(self, stage_bytes: int, workgroups: int, beside: Iterable[Node] = ()) -> int:
+        """With so many workgroups on a compute unit, if the nodes `beside` cannot reuse the rings' place."""
         fixed = [x for x in self.grid.regions[0].body if x.op is ops.TO_SHARED and x.attrs.get("is_fixed")]
-        others: int = sum(x.attrs["shared_bytes"] for x in (*fixed, *self.body.body) if self._stays_shared(x))
-        return (self.context.target.shared_bytes // workgroups - RESERVED_BYTES - others) // stage_bytes
+        others: int = sum(x.attrs["shared_bytes"] for x in {*fixed, *self.body.body, *beside} if self._stays_shared(x))
+        return (self.context.target.shared_bytes // workgroups - _RESERVED_BYTES - others) // stage_bytes
 
     def _stays_shared(self, node: Node) -> bool:
         return "shared_bytes" in node.attrs and node not in self.cones
@@ -83,7 +84,7 @@ class Pipeline:
         facts, count = self.context.facts, expr.product(tile_counts(self.grid))
         target = self.context.target
         trip = trip_of(self.loop, target)
-        copies = 1 + any("longest_sum" in node.attrs for node in self.body.body)  # of the sums
+        copies = 1 + self.sums_in_pieces  # of the sums
         fills_registers = copies * trip.summed > _MOST_SUMS * 4 * target.unit_registers
         most = target.compute_units * max(_ENOUGH_BYTES // max(trip.loaded, 1), 1)
         is_alone = 1 if workgroups < 2 or fills_registers else expr.at_most(count, most)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import Index, Var
@@ -14,12 +14,14 @@ from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.grids import tile_counts
 from rocroller.passes.lanes.rings import SIGNAL_BYTES
 from rocroller.passes.layouts.moves import panelled
-from rocroller.passes.pipelining.base import RESERVED_BYTES, Pipeline
+from rocroller.passes.pipelining.base import Pipeline
 from rocroller.passes.pipelining.persistence import Rounds
 from rocroller.passes.pipelining.tensor_maps import box_of
 from rocroller.passes.simplify import count_uses
 
 _MOST_STAGES, _FEWEST_STAYING_STAGES = 8, 3
+
+type _Box = tuple[Arrangement, TensorMap, tuple[Index, ...]]
 
 
 def by_engine(job: Pipeline) -> bool:
@@ -28,64 +30,101 @@ def by_engine(job: Pipeline) -> bool:
     boxes = {copy: box for copy, load in loads.items() if (box := _box(job, copy, load))}
     if len(boxes) < len(job.cones):
         return False
-    b, variable, step = job.b, job.variable, job.step
-    sizes = {copy: box[0].size * copy.dtype.itemsize for copy, box in boxes.items()}
-    half, whole = (job.stages_that_fit(sum(sizes.values()), workgroups) for workgroups in (2, 1))
-    deferred = _deferrable_products(job.body, boxes)
-    is_coarse = any("longest_sum" in node.attrs for node in deferred)  # then it must end within its own trip
-    deferred = deferred[-1:] if is_coarse else deferred
-    # Two workgroups on a compute unit fill each other's gaps. A product in the background holds on to one more stage.
-    is_shared = half >= 2 + bool(deferred) and not job.is_starved(2)
-    stages = job.context.config.stages or min(half if is_shared else max(whole, 2), _MOST_STAGES)
-    rounds, trips = None, expr.cdiv(job.stop, step)
-    if deferred and not is_shared and (staying := _stages_if_staying(job, sum(sizes.values()), stages)):
-        rounds = job.rounds = Rounds(job.grid, job.context.target.compute_units, trips)
-        stages, job.trip = staying, job.trip + rounds.first_trip
-    rings = {copy: job.ring(copy, box[0], stages, sizes[copy], SIGNAL_BYTES) for copy, box in boxes.items()}
-    # Without a product in the background, a stage to spare lets waves drift a trip apart and fill each other's gaps.
-    ahead, leader = stages - (bool(deferred) or stages > 2), next(iter(rings.values()))
+    if not (deferred := _deferrable_products(job.body, boxes)):
+        _Feed(job, boxes, ()).build()
+    elif job.sums_in_pieces:
+        _CoarseFeed(job, boxes, deferred[-1:]).build()
+    else:
+        _TrailingFeed(job, boxes, deferred).build()
+    return True
 
-    def fetch(moved: dict[Var, Index], trip: Index, when: Index) -> None:
-        for copy, (_, array, first) in boxes.items():
-            index = tuple(expr.substitute(at, moved) for at in first)
-            b.emit(ops.FETCH, (rings[copy],), trip=trip, buffer=array.buffer, array=array, index=index, when=when)
 
-    def release(trip: Index, when: Index) -> None:
-        b.emit(ops.RELEASE, (leader,), trip=trip, when=when)
+class _Feed:
+    """A loop that has done with its stage before the refill. Subclasses leave `deferred` products running."""
 
-    def trip(*carried: Node) -> Sequence[Node]:
-        yields = job.consume(rings, carried, deferred=deferred)
-        if not deferred:
-            release(job.trip, 1)
-        elif not is_coarse:
-            b.emit(ops.AWAIT_PRODUCTS, pending=len(deferred))
-            release(job.trip + stages - 1, expr.less(0, variable))
-        start = variable + ahead * step
-        moved, when = {variable: start}, expr.less(start, job.stop)
-        if rounds:  # past the end are the next tile's first trips
-            moved = {variable: expr.select(when, start, start - trips * step), **rounds.of_next_if(expr.not_(when))}
-            when = expr.any_of([when, rounds.has_next])
-        b.emit(ops.RECLAIM, (leader,), trip=job.trip + ahead, when=when)
-        fetch(moved, job.trip + ahead, when)
-        if is_coarse:  # its first piece has hidden the refill
-            b.emit(ops.AWAIT_PRODUCTS, pending=0)
-            release(job.trip, 1)
+    def __init__(self, job: Pipeline, boxes: Mapping[Node, _Box], deferred: Sequence[Node]) -> None:
+        self.job, self.b, self.boxes, self.deferred = job, job.b, boxes, deferred
+        self.trips = expr.cdiv(job.stop, job.step)
+        sizes = {copy: box[0].size * copy.dtype.itemsize for copy, box in boxes.items()}
+        half, whole = (job.stages_that_fit(sum(sizes.values()), workgroups) for workgroups in (2, 1))
+        # Two workgroups on a compute unit fill each other's gaps. A product in the background holds one more stage.
+        is_shared = half >= 2 + bool(deferred) and not job.is_starved(2)
+        stages = job.context.config.stages or min(half if is_shared else max(whole, 2), _MOST_STAGES)
+        if deferred and not is_shared and (staying := _stages_if_staying(job, sum(sizes.values()), stages)):
+            job.rounds = Rounds(job.grid, job.context.target.compute_units, self.trips)
+            stages, job.trip = staying, job.trip + job.rounds.first_trip
+        self.rings = {copy: job.ring(copy, box[0], stages, sizes[copy], SIGNAL_BYTES) for copy, box in boxes.items()}
+        # With no product in the background, a stage to spare lets waves drift a trip apart and fill each other's gaps.
+        self.stages, self.ahead = stages, stages - (bool(deferred) or stages > 2)
+        self.leader = next(iter(self.rings.values()))  # whose signals say that all the rings' stages have been read
+
+    def build(self) -> None:
+        job = self.job
+        for number in range(self.ahead):
+            self.fetch({job.variable: number * job.step}, number, expr.less(number * job.step, job.stop))
+        job.start_early()
+        job.barrier()
+        job.finish(job.loop.args, self.b.record(job.body.params, self.trip))
+        if self.deferred:
+            self.b.emit(ops.AWAIT_PRODUCTS, pending=0)
+        self.end_tile()
+        if not job.rounds:
+            job.barrier()  # the signals must outlive every wave's last release
+        self.b.emit(ops.CLOSE, list(self.rings.values()))
+        job.note(f"the copy engine fills {self.stages} stages{', for tile after tile' * bool(job.rounds)}.")
+
+    def trip(self, *carried: Node) -> Sequence[Node]:
+        yields = self.job.consume(self.rings, carried, deferred=self.deferred)
+        self.end_trip()
         return yields
 
-    for number in range(ahead):
-        fetch({variable: number * step}, number, expr.less(number * step, job.stop))
-    job.start_early()
-    job.barrier()
-    job.finish(job.loop.args, b.record(job.body.params, trip))
-    if deferred:
-        b.emit(ops.AWAIT_PRODUCTS, pending=0)
-    if rounds and not is_coarse:
-        release(rounds.first_trip + trips + stages - 1, 1)
-    if not rounds:
-        job.barrier()  # the signals must outlive every wave's last release
-    b.emit(ops.CLOSE, list(rings.values()))
-    job.note(f"the copy engine fills {stages} stages{', for tile after tile' * bool(rounds)}.")
-    return True
+    def end_trip(self) -> None:
+        self.release(self.job.trip)
+        self.refill()
+
+    def end_tile(self) -> None:
+        pass
+
+    def release(self, trip: Index, when: Index = 1) -> None:
+        self.b.emit(ops.RELEASE, (self.leader,), trip=trip, when=when)
+
+    def refill(self) -> None:
+        job = self.job
+        start = job.variable + self.ahead * job.step
+        moved, when = {job.variable: start}, expr.less(start, job.stop)
+        if job.rounds:  # past the end are the next tile's first trips
+            moved = {job.variable: expr.select(when, start, start - self.trips * job.step)}
+            moved |= job.rounds.of_next_if(expr.not_(when))
+            when = expr.any_of([when, job.rounds.has_next])
+        self.b.emit(ops.RECLAIM, (self.leader,), trip=job.trip + self.ahead, when=when)
+        self.fetch(moved, job.trip + self.ahead, when)
+
+    def fetch(self, moved: dict[Var, Index], trip: Index, when: Index) -> None:
+        for copy, (_, array, first) in self.boxes.items():
+            ring, index = self.rings[copy], tuple(expr.substitute(at, moved) for at in first)
+            self.b.emit(ops.FETCH, (ring,), trip=trip, buffer=array.buffer, array=array, index=index, when=when)
+
+
+class _TrailingFeed(_Feed):
+    """A trip's products run on into the next, which releases their stage."""
+
+    def end_trip(self) -> None:
+        self.b.emit(ops.AWAIT_PRODUCTS, pending=len(self.deferred))
+        self.release(self.job.trip + self.stages - 1, expr.less(0, self.job.variable))
+        self.refill()
+
+    def end_tile(self) -> None:
+        if self.job.rounds:
+            self.release(self.job.rounds.first_trip + self.trips + self.stages - 1)
+
+
+class _CoarseFeed(_Feed):
+    """A product that is summed in pieces must end within its own trip. Its first piece hides the refill."""
+
+    def end_trip(self) -> None:
+        self.refill()
+        self.b.emit(ops.AWAIT_PRODUCTS, pending=0)
+        self.release(self.job.trip)
 
 
 def _stages_if_staying(job: Pipeline, stage_bytes: int, usual: int) -> int | None:
@@ -94,10 +133,8 @@ def _stages_if_staying(job: Pipeline, stage_bytes: int, usual: int) -> int | Non
     loops = [node for node in grid.regions[0].walk() if node.op is ops.LOOP or node.op is ops.WHILE]
     if len(loops) > 1 or loops[0] not in body or not facts.is_host(job.stop) or not job.is_first():
         return None
-    others = sum(
-        node.attrs.get("shared_bytes", 0) for top in body if top is not loops[0] for node in Region(body=[top]).walk()
-    )
-    stages = min((job.context.target.shared_bytes - RESERVED_BYTES - others) // stage_bytes, usual)
+    others = Region(body=[node for node in body if node is not loops[0]]).walk()
+    stages = min(job.stages_that_fit(stage_bytes, 1, others), usual)
     if stages < (job.context.config.stages or _FEWEST_STAYING_STAGES):
         return None
     tiles, units = expr.product(tile_counts(grid)), job.context.target.compute_units
@@ -109,7 +146,7 @@ def _stages_if_staying(job: Pipeline, stage_bytes: int, usual: int) -> int | Non
     return stages if stays and facts.holds(expr.all_of(needs), "a product's loop is longer than its pipeline") else None
 
 
-def _box(job: Pipeline, copy: Node, load: Node) -> tuple[Arrangement, TensorMap, tuple[Index, ...]] | None:
+def _box(job: Pipeline, copy: Node, load: Node) -> _Box | None:
     axis = contiguous_axis(load.attrs["offset"], load.shape)
     if axis is None or len(load.shape) != 2:
         return None
