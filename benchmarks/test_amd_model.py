@@ -71,8 +71,8 @@ PRODUCTS = {
 @pytest.mark.parametrize("dtype", [rr.float16, rr.bfloat16], ids=["float16", "bfloat16"])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_product(benchmark, name, dtype, target):
-    """Triton's kernel is always a @ b.T in float16, the easiest of the eight."""
-    tritons = triton_model.best_product(target, SIDE, SIDE, SIDE)
+    """Triton's operands are laid out as ours are, and are always float16."""
+    tritons = triton_model.best_product(target, SIDE, SIDE, SIDE, name)
     ours = _beside(benchmark, tritons, target, PRODUCTS[name], *[rr.spec((SIDE, SIDE), dtype)] * 2)
     assert ours.matrix_utilization >= max(0.95, tritons.matrix_utilization)
     assert ours.bank_conflicts == 0

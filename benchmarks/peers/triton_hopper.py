@@ -91,7 +91,7 @@ def products(a, b, expected):
         )
     for tile in PLAIN_TILES if flipped == [False, True] and not is_large else ():
         if (count := triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1])) <= 32 * units or tile[0] == 128:
-            args = a, b, out, m, n, k, *tile[:3], k % tile[2] == 0
+            args = a, b, out, m, n, k, *tile[:3], k % tile[2] == 0, *flipped
             calls[tile] = partial(triton_kernels.ragged_gemm[(count,)], *args, num_warps=tile[3], num_stages=tile[4])
     return _fitting(calls, out, expected)
 

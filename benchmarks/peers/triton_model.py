@@ -12,7 +12,7 @@ from rocroller.emulator import Blank
 
 # (m, n, k, waves)
 PRODUCT_TILES = (
-    *((256, 256, 64, 8), (256, 128, 64, 8), (128, 128, 64, 4), (128, 64, 64, 4), (64, 64, 128, 4)),
+    *((256, 256, 64, 8), (256, 256, 32, 8), (256, 128, 64, 8), (128, 128, 64, 4), (128, 64, 64, 4), (64, 64, 128, 4)),
     *((32, 32, 256, 4), (16, 32, 256, 2), (16, 16, 256, 1)),
 )
 ATTENTION_TILES = ((128, 4, 1), (128, 4, 2), (256, 8, 1), (256, 8, 2))  # rows, waves, stages
@@ -35,14 +35,15 @@ def _fastest(profiles):
 
 
 @cache
-def best_product(target, m, n, k):
-    """The tutorial's float16 a @ b.T, among the tiles that are not far too few or too many."""
+def best_product(target, m, n, k, form="a@b.T"):
+    """The tutorial's float16 product, among the tiles that are not far too few or too many."""
 
     def count(tile):
         return -(-m // tile[0]) * -(-n // tile[1])
 
     def at(tile):
         constants = {"BM": tile[0], "BN": tile[1], "BK": tile[2], "WHOLE": k % tile[2] == 0}
+        constants |= {"A_T": "a.T" in form, "B_T": "b.T" in form}
         options = {"num_warps": tile[3], "num_stages": 2, "matrix_instr_nonkdim": 16}
         ragged = tuple(place for place, size in enumerate((m, n, k), 3) if size % 16)
         case = Case(kernels.ragged_gemm, "*fp16 " * 3 + "i32 " * 3, constants, options, ragged)

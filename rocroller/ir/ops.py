@@ -200,7 +200,7 @@ BARRIER = _declare("barrier", Effect.WRITES, "orders_global")  # shared accesses
 # A ring holds copies of one tile for `stages` trips of a loop. The pass that makes it places its writes' barriers.
 RING = _declare("ring", Effect.READS, "arrangement stages stage_bytes has_signals shared_bytes")
 STAGE = _declare("stage", Effect.READS, "trip arrangement")  # (ring): that trip's copy, once it has arrived
-FILL = _declare("fill", Effect.WRITES)  # (ring of one stage, tile)
+FILL = _declare("fill", Effect.WRITES, "trip")  # (ring, tile)
 FETCH = _declare("fetch", Effect.WRITES, "trip buffer array index when")  # (ring): the box of a TensorMap at an index
 # (ring): starts to copy a piece of what a LOAD would give, one vector for each thread. A BARRIER with `pending` waits
 # until no more than so many pieces, which make so many groups, are still on their way.

@@ -202,6 +202,12 @@ class Indices:
             self._small[unbounded] = magnitude is not None and self.facts.holds(expr.less(magnitude, _SMALL), reason)
         return self._small[unbounded] and max(-expr.lowest(bounded), expr.highest(bounded)) < _SMALL
 
+    def is_below(self, x: Index, limit: Index) -> bool:
+        """For choosing among codes that are all right."""
+        if (most := self._magnitude(x)) is None or not self.facts.is_host(limit):
+            return False
+        return self.facts.prefers(expr.less(most, limit), f"a loop ends before {limit}")
+
     def is_small(self, buffer: Buffer) -> bool:
         """Whether every element is at a byte offset that is a non-negative int32."""
         if buffer not in self._small:

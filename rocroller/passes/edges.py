@@ -58,7 +58,7 @@ class _Separator(Rewriter):
         region = node.regions[0]
         inner = {variable for x in region.walk() for variable in x.bound_variables}
         own = {size for size in self.sizes if size.free.isdisjoint(inner) and size.free & set(node.bound_variables)}
-        if own:
+        if own and not (node.op is ops.LOOP and self.indices.is_below(node.attrs["stop"], node.attrs["step"])):
             node.regions = (self.record(region.params, lambda *_: self.branch(region, own)),)
         return node
 

@@ -53,7 +53,7 @@ def allocate_shared(program: Program, context: Context) -> Program:
 
 def storage_of(copy: Node) -> Node:
     """The node that has a copy's address."""
-    return copy.args[0] if copy.op is ops.STAGE else copy
+    return copy.args[0] if copy.op in (ops.STAGE, ops.FILL) else copy
 
 
 def _lifetimes(body: Region) -> dict[Node, list[int]]:

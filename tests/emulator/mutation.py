@@ -23,7 +23,11 @@ from tests.judges.llvm import hazard_findings
 from tests.kernels import catalogue
 
 LEAST_CAUGHT = 0.99
-_WITH_WHOLE_TILES = {"broadcast": tuple(map(catalogue.sample, [(300, 129), 300, 129]))}  # or half its code never runs
+# The catalogue's own arguments for these are too small to reach the code for whole tiles and steady trips.
+_LARGER = {
+    "broadcast": tuple(map(catalogue.sample, [(300, 129), 300, 129])),
+    "attention": tuple(catalogue.sample((1, 330, 64), "float16", seed) for seed in range(3)),
+}
 
 
 class Verdict(Enum):
@@ -140,7 +144,7 @@ def our_subjects(target, names=None):
     """Each kernel of a program, once the kernels before it have run."""
     for name in names or catalogue.CASES:
         case, seen = catalogue.CASES[name], set()
-        args = _WITH_WHOLE_TILES.get(name, case.args)
+        args = _LARGER.get(name, case.args)
         compiled = rr.kernel(**case.options)(case.function).compile(*args, target=target)
         for each in compiled.launches(*args):
             launch = foreign.Launch(compiled.code_object, each.kernel, each.grid, each.workgroup, each.args, 0, None)

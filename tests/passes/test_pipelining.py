@@ -27,6 +27,15 @@ def test_any_depth_and_any_number_of_trips(device, name, stages):
         assert_matches(kernel(a, b), PRODUCTS[name](widened(a), widened(b)))
 
 
+@pytest.mark.parametrize("stages", [3, 4])
+def test_a_lone_workgroup_refills_one_stage_while_it_reads_another(device, stages):
+    kernel = rr.kernel(lambda a, b: np.abs(a) @ b.T, tile=(64, 64, 32), stages=stages, stream_k="off")
+    for k in (264, 296, 328):
+        a, b = sample((70, k), np.float16), sample((60, k), np.float16)
+        assert_matches(kernel(a, b), np.abs(widened(a)) @ widened(b).T)
+    assert "stages=2" in kernel.compile(a, b, target="gfx942").ir(after="pipeline_loops")
+
+
 def test_two_stages_that_fill_shared_memory(device):
     a, b = sample((136, 712), np.float16), sample((72, 712), np.float16)
     kernel = rr.kernel(lambda a, b: a @ b.T, tile=(128, 64, 128), stages=2, stream_k="off")

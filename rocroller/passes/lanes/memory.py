@@ -17,6 +17,7 @@ from rocroller.passes.lanes.indices import Frame, IndexLowering
 from rocroller.passes.lanes.windows import from_aligned_vectors, repeated_run
 from rocroller.passes.lanes.words import from_words, join, joined_type, split, to_words, zero_bits
 from rocroller.passes.layouts.moves import View, offset_of, plan_access
+from rocroller.passes.shared_memory import storage_of
 
 Tile = list[Node]  # a lane's scalars, by slot
 _LARGEST_IMMEDIATE = 2**16
@@ -172,9 +173,8 @@ class MemoryLowering:
 
     def place_of(self, copy: Node) -> tuple[Node, int]:
         """A copy's address: the part that changes from trip to trip, and the rest."""
-        if copy.op is not ops.STAGE:
+        if (ring := storage_of(copy)) is copy:
             return self.b.constant(0, int32), copy.attrs["address"]
-        ring = copy.args[0]
         return self.index.value(stage_offset(ring, copy.attrs["trip"]), int32), ring.attrs["address"]
 
     def address_of(self, copy: Node) -> Node:
@@ -185,8 +185,8 @@ class MemoryLowering:
         self, copy: Node, layout: Layout, view: View, reads: bool
     ) -> tuple[list[tuple[list[int], Node, int]], Any]:
         """For each instruction its slots, address and immediate; and the cooperative read, if it is one."""
-        arrangement: Arrangement = copy.attrs["arrangement"]
-        itemsize, target = copy.dtype.itemsize, self.target
+        arrangement: Arrangement = storage_of(copy).attrs["arrangement"]
+        itemsize, target = storage_of(copy).dtype.itemsize, self.target
         plan = plan_access(arrangement, layout, view, itemsize, target.shared_reads if reads else (), target.wave)
         table, (moving, fixed) = plan.addresses, self.place_of(copy)
         bases: dict[Any, tuple[Node, int]] = {}  # instructions whose addresses differ by a constant share a register

@@ -140,8 +140,7 @@ class TileLowering:
         self.b.emit(ops.BARRIER if self.index.team.cluster == 1 else ops.CLUSTER_BARRIER, **node.attrs)
 
     def _fill(self, node: Node) -> None:
-        ring, tile = node.args
-        self.memory.to_shared(ring, self.layout_of(tile), self.tiles[tile])
+        self.memory.to_shared(node, self.layout_of(node.args[1]), self.tiles[node.args[1]])
 
     def _copy(self, node: Node) -> None:
         rings.start_copy(node, self.memory)

@@ -70,11 +70,13 @@ class Pipeline:
         written = written_by([self.grid])
         return {} if any(self.aliasing.may_overlap_any(x.attrs["buffer"], written) for x in loads.values()) else loads
 
-    def stages_that_fit(self, stage_bytes: int, workgroups: int, beside: Iterable[Node] = ()) -> int:
+    def stages_that_fit(
+        self, stage_bytes: int, workgroups: int, beside: Iterable[Node] = (), reserved: int = _RESERVED_BYTES
+    ) -> int:
         """With so many workgroups on a compute unit, if the nodes `beside` cannot reuse the rings' place."""
         fixed = [x for x in self.grid.regions[0].body if x.op is ops.TO_SHARED and x.attrs.get("is_fixed")]
         others: int = sum(x.attrs["shared_bytes"] for x in {*fixed, *self.body.body, *beside} if self._stays_shared(x))
-        return (self.context.target.shared_bytes // workgroups - _RESERVED_BYTES - others) // stage_bytes
+        return (self.context.target.shared_bytes // workgroups - reserved - others) // stage_bytes
 
     def _stays_shared(self, node: Node) -> bool:
         return "shared_bytes" in node.attrs and node not in self.cones

@@ -18,12 +18,15 @@ _SMALL_SHARE = 8  # a load is small beside one of this many times its bytes
 
 
 def through_registers(job: Pipeline) -> bool:
-    """A trip reads the ring, refills it from registers, and loads into those registers a later trip's tiles."""
+    """A trip reads the ring, refills it from registers, and loads into those registers a later trip's tiles.
+
+    A ring of two stages is refilled while it is read, which saves one of a trip's two barriers."""
     b, variable, step, count = job.b, job.variable, job.step, len(job.loop.args)
     ahead = (job.context.config.stages or _stages(job)) - 1
     needed = list(dict.fromkeys(node for cone in job.cones.values() for node in cone))
     loads = [node for node in needed if node.op is ops.LOAD]
-    rings = {copy: job.ring(copy, copy.attrs["arrangement"], 1, copy.attrs["shared_bytes"]) for copy in job.cones}
+    stages = 2 if ahead > 1 and _has_room_for_two(job) else 1
+    rings = {copy: job.ring(copy, copy.attrs["arrangement"], stages, copy.attrs["shared_bytes"]) for copy in job.cones}
     # A compute unit can await only so many bytes, so half of the loads are made as the next trip begins.
     late = _later_half(loads) if ahead == 1 else []
     early = [node for node in loads if node not in late]
@@ -40,7 +43,12 @@ def through_registers(job: Pipeline) -> bool:
             if node.op is not ops.LOAD:
                 copier.visit(node)
         for copy, ring in rings.items():
-            b.emit(ops.FILL, (ring, copier.new[copy.args[0]]))
+            b.emit(ops.FILL, (ring, copier.new[copy.args[0]]), trip=start // step)
+
+    def refill(start: Index, loaded: Sequence[Node]) -> None:
+        if stages == 1:
+            job.barrier()
+        fill(start, loaded)
 
     def consume(start: Index, carried: Sequence[Node]) -> list[Node]:
         return job.consume(rings, carried, copier=None if ahead == 1 else substituting({variable: start}))
@@ -48,8 +56,7 @@ def through_registers(job: Pipeline) -> bool:
     def trip(start: Index, values: Sequence[Node]) -> list[Node]:
         waiting = *values[count:], *load(start + step, late)
         yields = consume(start, values[:count])
-        job.barrier()
-        fill(start + step, waiting)
+        refill(start + step, waiting)
         latest = load(start + (ahead + 1) * step, early)
         job.barrier()
         return [*yields, *waiting[len(loads) :], *latest]
@@ -68,19 +75,19 @@ def through_registers(job: Pipeline) -> bool:
     # Unrolled, each trip's tiles stay in the registers that they were loaded into. The last, odd trips load nothing.
     def unrolled(*values: Node) -> Sequence[Node]:
         for later in range(ahead):
-            values = tuple(trip(group + later * step, values))
+            values = tuple(trip(first + later * step, values))
         return values
 
     def odd_trip(later: int, carried: Sequence[Node]) -> list[Node]:
         if later:
-            job.barrier()
-            fill(done + later * step, results[count + (later - 1) * len(loads) :])
+            refill(done + later * step, results[count + (later - 1) * len(loads) :])
             job.barrier()
         return consume(done + later * step, carried)
 
-    group, done = Var(f"{variable}_group", 0), expr.cdiv(expr.maximum(job.stop, 0), step) // ahead * ahead * step
-    body = b.record(parameters_like(job.body.params) + in_flight(group), unrolled)
-    attrs = {"variable": group, "stop": done, "step": ahead * step, "is_unrolled": True}
+    group, groups = Var(f"{variable}_group", 0), expr.cdiv(expr.maximum(job.stop, 0), step) // ahead
+    first, done = group * ahead * step, groups * ahead * step
+    body = b.record(parameters_like(job.body.params) + in_flight(first), unrolled)
+    attrs = {"variable": group, "stop": groups, "step": 1, "is_unrolled": True}
     results = b.nest(ops.LOOP, initial, [body], parameters_like(job.body.params) + in_flight(done), **attrs)
     carried = results[:count]
     for later in range(ahead - 1):
@@ -90,6 +97,13 @@ def through_registers(job: Pipeline) -> bool:
             ops.BRANCH, [is_made], arms, job.loop.results if later == ahead - 2 else parameters_like(carried)
         )
     return True
+
+
+def _has_room_for_two(job: Pipeline) -> bool:
+    """Whether a second stage would take no other workgroup's place."""
+    size = sum(copy.attrs["shared_bytes"] for copy in job.cones)
+    fits = not job.context.shrink and job.stages_that_fit(size, 1, reserved=0) >= 2
+    return fits and job.is_starved(job.context.target.shared_bytes // size)
 
 
 def _later_half(loads: Sequence[Node]) -> list[Node]:
