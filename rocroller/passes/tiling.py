@@ -19,7 +19,7 @@ from rocroller.passes.simplify import as_load
 
 WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
 LONGEST_RESIDENT_ROW = 16384  # elements in one workgroup; a longer row is read again by each loop over it
-_SHORT_AXES = (4, 8, 16, 24, 32, 64, 128, 256)
+_SHORT_AXES = (4, 8, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
 _BYTES_PER_LANE = 32  # in a kernel that streams: enough loads in flight, and little code
 _DEPTH_BYTES = 128  # of a product's operands per trip: a whole cache line of each row
 _SCALAR_DEPTH = 16  # where no matrix instruction fits, and each product is an instruction

@@ -60,8 +60,6 @@ def _timing(row: Row, waves: int) -> Timing:
             latency = 2 * costs.ISSUE
     elif row.name == "s_barrier":
         issue += costs.ISSUE  # and its wait
-    elif row.unit is Unit.SMEM:
-        latency = costs.VECTOR_MEMORY_LATENCY  # they all go first, since a wait for one is a wait for all
     elif pipe == VALU and any(row.slots[n].takes == "s" for n in row.writes):
         latency = max(latency, _AFTER_WAIT_STATES)
     elif "trans" in row.traits or row.name.startswith("v_pk_"):
@@ -75,7 +73,7 @@ class Graph:
     `successors[step]` pairs each step that must follow with the cycles that should pass in between. `loads` are the
     steps whose results take long, and which the next block may be waiting for. A loop's have until its next trip."""
 
-    __slots__ = ("awaiting", "bounds", "loads", "successors", "timings", "waits_for")
+    __slots__ = ("awaiting", "bounds", "loads", "scalar_loads", "successors", "timings", "waits_for")
 
     def __init__(self, ops: list[Op], is_loop: bool, waves: int) -> None:
         self.bounds = [n for n, op in enumerate(ops) if not op.glued]
@@ -89,6 +87,7 @@ class Graph:
         readers: dict[Hashable, list[int]] = {}  # since that was written
         rewritten = _rewritten(ops)
         self.loads: list[int] = []
+        self.scalar_loads: list[int] = []
         self.awaiting: set[int] = set()  # a loop's steps that use what it has just loaded from global memory
         copies: list[int] = []
         step = -1
@@ -101,6 +100,8 @@ class Graph:
                 timings.append(timing)
             if op.row.counter and op.writes and not is_loop:
                 self.loads.append(step)
+            if op.row.unit is Unit.SMEM:
+                self.scalar_loads.append(step)
             before: dict[int, int] = {}
             is_product = timing[0] == MATRIX
             least = _AFTER_WAIT_STATES if is_product or "dpp" in op.modifiers else 0

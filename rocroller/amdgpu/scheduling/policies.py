@@ -46,7 +46,10 @@ def _deadlines(graph: Graph) -> list[int]:
     order: Sequence[int] = range(len(graph.timings))
     if any(timing[0] == MATRIX for timing in graph.timings):
         order = sorted(order, key=_counted_back(graph, order, ()).__getitem__)
-    return _counted_back(graph, order, (VALU, EXCLUSIVE, SCALAR))
+    deadlines = _counted_back(graph, order, (VALU, EXCLUSIVE, SCALAR))
+    for step in graph.scalar_loads:  # they all go first, since a wait for one is a wait for all
+        deadlines[step] = min(deadlines)
+    return deadlines
 
 
 def by_priority(graph: Graph, room: Room, random: Random) -> list[int]:
