@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from rocroller.amdgpu import hazard_rules as rules
@@ -12,6 +15,7 @@ from rocroller.amdgpu.machine import Code, Instruction
 from rocroller.amdgpu.registers import EXEC, EXECZ, M0, VCCZ, VECTOR_MASK
 
 _LONGEST_NOP = 16
+_LLVM_RUN_LOOKS_BACK = 5  # instructions of a run of loads, in a kernel with no AGPRs
 _LLVM_LOOKS_BACK = 19  # one short of what the longest gfx950 MFMAs need
 # These depend on EXEC, or on shared hardware, although their rows do not say so.
 _HAS_UNNAMED = rules.SETREG | rules.GETREG | rules.F64_FMA | rules.MFMA | rules.SELECTS_LANE
@@ -42,7 +46,7 @@ class _Padder:
         """One walk in the order of the code. What a backward branch carries is then followed until it has expired."""
         arriving: list[list[_Recent]] = [[] for _ in blocks]
         backward: list[tuple[int, _Recent]] = []
-        run = _Run()
+        run = _Run(None if self.strict else _LLVM_RUN_LOOKS_BACK)
         for n, block in enumerate(blocks):
             leaving = self._walk(block, arriving[n], run)
             for successor in block.successors:
@@ -143,10 +147,10 @@ class _Run:
     """Consecutive scalar or vector memory instructions. A page fault replays them all, so none of them may overwrite
     what one of them reads, and a store may not follow a load whose address it might change."""
 
-    __slots__ = ("last", "reads", "unit", "writes")
-    last: Instruction
+    __slots__ = ("reads", "steps", "unit", "writes")
 
-    def __init__(self) -> None:
+    def __init__(self, longest: int | None) -> None:
+        self.steps: deque[Step] = deque(maxlen=longest)
         self.unit: Unit | None = None
         self.reads = self.writes = 0
 
@@ -156,10 +160,16 @@ class _Run:
         if worst is None and row.unit is self.unit and row.unit is not Unit.LDS:
             overwrites = (self.reads | reads) & (self.writes | writes)
             if not (self.writes and (overwrites or "store" in row.traits or "to_lds" in row.traits)):
-                self.last, self.reads, self.writes = instruction, self.reads | reads, self.writes | writes
+                self.steps.append(step)
+                self.reads, self.writes = self.reads | reads, self.writes | writes
+                if len(self.steps) == self.steps.maxlen:
+                    self.reads = reduce(or_, [each[1] for each in self.steps])
+                    self.writes = reduce(or_, [each[2] for each in self.steps])
                 return None
-            worst = Shortfall(instruction, self.last, 1, "a run of memory instructions could not be replayed")
-        self.last, self.unit, self.reads, self.writes = instruction, row.unit, reads, writes
+            worst = Shortfall(instruction, self.steps[-1][0], 1, "a run of memory instructions could not be replayed")
+        self.steps.clear()
+        self.steps.append(step)
+        self.unit, self.reads, self.writes = row.unit, reads, writes
         return worst
 
 

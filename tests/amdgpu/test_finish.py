@@ -193,6 +193,13 @@ def test_replay_matters_only_with_xnack():
     assert [len(missing_wait_states(code, "gfx942", xnack)) for xnack in (True, False)] == [1, 0]
 
 
+@pytest.mark.parametrize(("between", "by_llvm"), [(4, 1), (5, 0)])
+def test_others_code_is_held_to_as_much_of_a_run_as_llvm_sees(between, by_llvm):
+    loads = [f"global_load_dword v{10 + n}, v{20 + n}, s[0:1]" for n in range(1 + between)]
+    code = parsed("\n".join([*loads, "global_load_dword v20, v3, s[0:1]"]), "gfx942")
+    assert [len(missing_wait_states(code, "gfx942", strict=strict)) for strict in (True, False)] == [1, by_llvm]
+
+
 def test_jumps_in_any_direction_are_followed():
     """Blocks in shuffled order, joined by jumps, so loops are entered in the middle and code may be unreachable."""
     isa, kernels = table("gfx942"), []
