@@ -158,7 +158,7 @@ class Call:
         if staging:
             _copies, base = owner.empty((staging.nbytes,), dtypes.uint8, gpu)
             addresses.update({buffer: staging.place(buffer, base).address for buffer in staging.views})
-            staging.upload(gpu, base, stream)
+            staging.upload(gpu, base, stream, is_awaited=not self.is_resident)
         values = self.values | {repr(buffer.address): addresses[buffer] for buffer in self.operands}
         launches = [(each, each.packable(addresses, gpu)) for each in executable.dispatches(values)]
 

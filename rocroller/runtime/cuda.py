@@ -63,6 +63,7 @@ class CudaGpu(Gpu):
         destroy_event="cuEventDestroy",
         time_between="cuEventElapsedTime",
         stream_after_event="cuStreamWaitEvent",
+        capture_status="cuStreamIsCapturing",
         get_function="cuModuleGetFunction",
         launch="cuLaunchKernelEx",
         error_name="cuGetErrorName",

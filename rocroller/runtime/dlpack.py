@@ -12,7 +12,7 @@ from rocroller.runtime import devices
 from rocroller.runtime.gpu import Gpu
 from rocroller.runtime.views import View, contiguous_strides, misaligned, unsupported_dtype
 
-_VERSION = (1, 0)
+_VERSION = (1, 1)  # the first with 8-bit floats
 _READ_ONLY, _COPIED = 1, 2
 _CPU = 1
 _HOST_TYPES = (_CPU, 3, 11)  # and the pinned memory of CUDA and ROCm
@@ -89,6 +89,8 @@ def read(array: Any, label: str) -> View:
     if device_type not in _GPU_TYPES and device_type not in _HOST_TYPES:
         raise DeviceError.at(f"{label} is on DLPack's device type {int(device_type)}, not on a CPU, CUDA or ROCm.")
     gpu = devices.gpu(_GPU_TYPES[device_type], ordinal) if device_type in _GPU_TYPES else None
+    if gpu:
+        gpu.expect_foreign_streams()
     stream = gpu and gpu.dlpack_default_stream
     try:
         capsule = array.__dlpack__(stream=stream, max_version=_VERSION)
@@ -118,6 +120,8 @@ def write(view: View, max_version: tuple[int, int] | None, is_copy: bool = False
     tensor.device_type, tensor.device_id = device_of(view.gpu)
     if not view.size:
         tensor.data = None
-    if is_copy and (name := _capsule_name(capsule)) == b"dltensor_versioned":
-        _Versioned.from_address(_capsule_pointer(capsule, name)).flags |= _COPIED
+    if (name := _capsule_name(capsule)) == b"dltensor_versioned":
+        managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        managed.minor = max(managed.minor, _VERSION[1] * (view.dtype in dtypes.MINIFLOATS))
+        managed.flags |= _COPIED * is_copy
     return capsule

@@ -31,7 +31,7 @@ _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _PORTABLE_AND_MAPPED = 1 | 2
 _TIMED_EVENT, _EVENT_WITHOUT_TIMING = 0, 2
 _RELAXED_CAPTURE = 2
-TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
+TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 128
 
 
 class Calls(NamedTuple):
@@ -52,6 +52,7 @@ class Calls(NamedTuple):
     destroy_event: str
     time_between: str
     stream_after_event: str
+    capture_status: str
     get_function: str
     launch: str
     error_name: str
@@ -113,6 +114,7 @@ class Gpu(ABC):
         self.logs: list[tuple[Sequence[Print], Block, int]] = []
         self._loaded: dict[Any, Loaded] = {}
         self._in_use: deque[tuple[Any, object]] = deque()
+        self._in_graphs: list[object] = []
         self._lock = threading.RLock()
 
     # What differs between the drivers
@@ -198,7 +200,7 @@ class Gpu(ABC):
         return int(address)
 
     def upload(self, address: int, host_address: int, nbytes: int, stream: int = DEFAULT_STREAM) -> None:
-        """Pageable memory has been read when this returns; pinned memory is read in the stream's order."""
+        """The host's memory may be read as late as the stream comes to it, even if it is pageable."""
         if nbytes:
             self.call(self.calls.upload, address, host_address, nbytes, stream)
 
@@ -246,8 +248,11 @@ class Gpu(ABC):
                 self.call(self.calls.destroy_event, event)
 
     def keep_alive(self, owner: object, stream: int) -> None:
-        self.release_finished()
-        self.hold(owner, stream)
+        if stream != DEFAULT_STREAM and int(self.call(self.calls.capture_status, stream)):
+            self._in_graphs.append(owner)  # a graph may do that work again at any later time
+        else:
+            self.release_finished()
+            self.hold(owner, stream)
 
     def hold(self, owner: object, stream: int) -> None:
         """Hold an object until the stream's present work is done: its allocator knows nothing of that work."""

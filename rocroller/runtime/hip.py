@@ -86,6 +86,7 @@ class HipGpu(Gpu):
         destroy_event="hipEventDestroy",
         time_between="hipEventElapsedTime",
         stream_after_event="hipStreamWaitEvent",
+        capture_status="hipStreamIsCapturing",
         get_function="hipModuleGetFunction",
         launch="hipModuleLaunchKernel",
         error_name="hipGetErrorName",

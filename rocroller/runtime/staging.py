@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
@@ -82,6 +83,7 @@ class Staging[Key]:
         self._originals = originals
         self.views: dict[Key, View] = {}
         self.nbytes = 0
+        self._sent: dict[tuple[int, int], View] = {}  # what the driver may still be reading, by where it goes
         for group in self._groups(exact):
             first = originals[group[0]]
             alike = all(originals[key][:4] == first[:4] for key in group)
@@ -111,18 +113,24 @@ class Staging[Key]:
         """A copy's view, where the allocation is at `address`."""
         return self.views[key]._replace(address=self.views[key].address - _FIRST_ADDRESS + address)
 
-    def upload(self, gpu: Gpu, address: int, stream: int) -> None:
-        done = set()
+    def upload(self, gpu: Gpu, address: int, stream: int, is_awaited: bool) -> None:
+        """Unless the caller will wait for the stream, the originals are free to change as soon as this returns."""
+        sent = self._sent
         for key, original in self._originals.items():
             copy, source = self.place(key, address), original
-            if copy.reach() in done:
+            if copy.reach() in sent:
                 continue
-            done.add(copy.reach())
             if copy.strides != original.strides:
                 source = _in_scratch(copy)
                 distinct = tuple(slice(None if stride else 1) for stride in copy.strides)
                 source.ndarray()[distinct] = original.ndarray()[distinct]
+            elif not is_awaited:
+                source = _in_scratch(copy)
+                ctypes.memmove(source.reach()[0], original.reach()[0], _span(copy))
+            sent[copy.reach()] = source
             gpu.upload(copy.reach()[0], source.reach()[0], _span(copy), stream)
+        if not is_awaited:
+            gpu.keep_alive(sent, stream)
 
     def write_back(self, key: Key, gpu: Gpu, address: int, stream: int) -> None:
         _read(gpu, self.place(key, address), self._originals[key], stream)

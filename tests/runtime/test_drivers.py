@@ -8,12 +8,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import rocroller as rr
-from rocroller.runtime import devices
+from rocroller.runtime import devices, hip
 from tests.runtime.kernels import assign, floats, gather, increment
 from tests.runtime.standins.amd import AmdBoard
 from tests.runtime.standins.board import LAUNCH_FAILURE
 from tests.runtime.standins.fixtures import BOARDS
 from tests.runtime.standins.nvidia import NvidiaBoard
+from tests.runtime.test_gpu import Foreign
 
 
 def test_a_warm_call_is_one_driver_call_and_never_waits(board):
@@ -133,3 +134,11 @@ def test_opening_hip_leaves_the_environment_as_it_was(plug_in, monkeypatch):
     plug_in(AmdBoard)
     assert rr.asarray([1]).device == "hip:0"
     assert os.environ["ROCM_PATH"] == "/nowhere"
+
+
+def test_a_dlpack_array_is_refused_where_a_second_copy_of_hip_may_own_it(plug_in, monkeypatch):
+    plug_in(AmdBoard)
+    x = Foreign(rr.asarray([1]))
+    monkeypatch.setattr(hip, "_loaded_runtimes", lambda: {"/jax/libamdhip64.so", "/rocm/libamdhip64.so"})
+    with pytest.raises(rr.DeviceError, match="two copies of HIP"):
+        rr.kernel(increment)(x)

@@ -181,6 +181,11 @@ def test_a_capsule_says_when_it_is_a_copy_and_has_no_pointer_when_empty(gpu):
     assert np.from_dlpack(x[:0], device="cpu").shape == (0,)
 
 
+def test_a_capsule_of_8_bit_floats_has_a_version_that_knows_them(gpu):
+    capsule = rr.asarray(np.ones(2, rr.float8_e4m3fn)).__dlpack__(max_version=(1, 3))
+    assert tuple((ctypes.c_uint32 * 2).from_address(dlpack._capsule_pointer(capsule, b"dltensor_versioned"))) >= (1, 1)
+
+
 def test_a_misaligned_array_is_read_and_written(device):
     def double(x):
         x *= 2

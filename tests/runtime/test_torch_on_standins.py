@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import rocroller as rr
@@ -61,6 +62,23 @@ def test_even_a_first_call_can_be_captured_in_a_graph(board, fake):
         work()
     assert result.tolist() == [6, 2]
     assert board.thread.capture_mode == 0
+
+
+@pytest.mark.parametrize("step", [1, 100], ids=["dense", "sparse"])
+@pytest.mark.parametrize("in_graph", [False, True], ids=["queued", "in a graph"])
+def test_a_captured_host_array_goes_as_it_was_at_the_call(board, fake, step, in_graph):
+    table, x = np.arange(3.0 * step, dtype=np.float32)[::step], fake.tensor([1, 2, 3])
+    kernel, fake.stream = rr.kernel(lambda x: x + table), SIDE
+    kernel(x)
+    board.graphs.update({SIDE: []} if in_graph else {})
+    result = kernel(x)
+    graph = board.graphs.pop(SIDE, ())
+    table[...] = -1
+    kernel(x)  # its scratch would take the place of any that was freed
+    rr.synchronize()
+    for work in graph:
+        work()
+    assert result.tolist() == [1, 2 + step, 3 + 2 * step]
 
 
 def test_a_recognised_call_is_checked_as_a_first_one_is(board, fake, monkeypatch):

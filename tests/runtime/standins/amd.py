@@ -61,6 +61,7 @@ class AmdBoard(Board):
         "hipEventElapsedTime": ("time_between", "ppp"),
         "hipEventDestroy": ("destroy_event", "p"),
         "hipStreamWaitEvent": ("stream_after_event", "ppu"),
+        "hipStreamIsCapturing": ("capture_status", "pp"),
         "hipThreadExchangeStreamCaptureMode": ("exchange_capture_mode", "p"),
         "hipModuleLoadData": ("load", "pp"),
         "hipModuleGetFunction": ("get_function", "ppp"),

@@ -140,7 +140,7 @@ class Board:
         put(pointer, next(base for base, each in self.allocations.items() if each.bytes.ctypes.data == host_address))
 
     def upload(self, address, source, size, stream):
-        self.enqueue(stream, np.copyto, self.span(address, size), host_bytes(source, size).copy())
+        self.enqueue(stream, np.copyto, self.span(address, size), host_bytes(source, size))
 
     def download(self, destination, address, size, stream):
         self.enqueue(stream, np.copyto, host_bytes(destination, size), self.span(address, size))
@@ -181,6 +181,7 @@ class Board:
         event.update(queue=self.queue(stream), mark=self.enqueue(stream, lambda: event.update(time=self.clock)))
 
     def query_event(self, handle):
+        self.refuse_in_capture()
         event = self.behind(handle)
         require(event["mark"] not in event["queue"], NOT_READY)
 
@@ -202,6 +203,9 @@ class Board:
         mode = c_int.from_address(pointer)
         require(0 <= mode.value <= _RELAXED)
         mode.value, self.thread.capture_mode = self.thread.capture_mode, mode.value
+
+    def capture_status(self, stream, pointer):
+        put(pointer, stream in self.graphs, c_int)
 
     def refuse_in_capture(self):
         require(not self.graphs or self.thread.capture_mode == _RELAXED, UNSUPPORTED_IN_CAPTURE)

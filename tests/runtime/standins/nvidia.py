@@ -61,6 +61,7 @@ class NvidiaBoard(Board):
         "cuEventElapsedTime": ("time_between", "ppp"),
         "cuEventDestroy": ("destroy_event", "p"),
         "cuStreamWaitEvent": ("stream_after_event", "ppu"),
+        "cuStreamIsCapturing": ("capture_status", "pp"),
         "cuThreadExchangeStreamCaptureMode": ("exchange_capture_mode", "p"),
         "cuModuleLoadDataEx": ("load", "ppupp"),
         "cuModuleGetFunction": ("get_function", "ppp"),
@@ -127,7 +128,7 @@ class NvidiaBoard(Board):
     def encode_tensor_map(self, pointer, kind, rank, address, extents, strides, box, steps, interleave, swizzle, *rest):
         extents, strides = tuple((c_uint64 * rank).from_address(extents)), (c_uint64 * (rank - 1)).from_address(strides)
         box, steps = (tuple((c_uint32 * rank).from_address(each)) for each in (box, steps))
-        require(pointer % 64 == 0 and 1 <= rank <= 5 and address % 16 == 0)
+        require(pointer % 128 == 0 and 1 <= rank <= 5 and address % 16 == 0)
         require(all(0 < size <= 1 << 31 for size in extents) and all(0 < size <= 256 for size in box))
         require(all(stride % 16 == 0 and stride < 1 << 40 for stride in strides))
         assert (set(steps), interleave, rest[1], _SWIZZLED_BYTES[swizzle]) == ({1}, 0, 0, box[0] * _ITEMSIZES[kind])
