@@ -208,7 +208,8 @@ COPY = _declare("copy", Effect.WRITES, "trip buffer offset when piece ends_group
 RELEASE = _declare("release", Effect.WRITES, "trip when")  # (a loop's first ring): this wave has read those stages
 RECLAIM = _declare("reclaim", Effect.WRITES, "trip when")  # (the same): waits until that trip's stages are free to fill
 PUT = _declare("put", Effect.WRITES, "buffer array index")  # (copy): starts to store it as the box of a TensorMap
-AWAIT_PUTS = _declare("await_puts", Effect.WRITES)  # (any copy): in the wave that puts, until their copies are read
+# (any copy): in the wave that puts, until their copies are read; or, with `until_written`, until memory has them
+AWAIT_PUTS = _declare("await_puts", Effect.WRITES)
 CLOSE = _declare("close", Effect.WRITES)  # (*rings): nothing more will be fetched
 AWAIT_PRODUCTS = _declare("await_products", Effect.WRITES, "pending")  # all but the latest few deferred DOTs are done
 

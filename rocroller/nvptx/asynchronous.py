@@ -107,7 +107,7 @@ class AsynchronousPrinter(KernelPrinter):
 
     def _await_puts(self, node: Node) -> None:
         with self.one_thread():  # the same thread is elected each time
-            self.lines.append("cp.async.bulk.wait_group.read 0;")
+            self.lines.append(f"cp.async.bulk.wait_group{'' if node.attrs.get('until_written') else '.read'} 0;")
 
     def _await_signal(self, node: Node) -> None:
         with self.first_warp(node.args[2]) if node.args[2:] else nullcontext():

@@ -149,6 +149,7 @@ class _Warp:
         self.tick()
         self.fenced = new_clock()  # what a relaxed arrival releases
         self.in_products, self.unfenced = {}, set()  # registers: by their last group; used since wgmma.fence
+        self.unwritten = set()  # global addresses that its bulk stores may not have reached
         self.active = self.mask = number * _WARP + _LANES < cluster.entry.threads
         known = {name: place for place, name in enumerate(cluster.arguments)}
         known |= {"%tid.x": number * _WARP + _LANES, "%ctaid.x": first + rank}
@@ -383,6 +384,8 @@ class _Warp:
             queue.step += 1
         elif "wait_group" in words:
             queue.wait(self.clock, int(operands[0]))
+            if "bulk" in words and "read" not in words and operands[0] == "0":
+                self.unwritten.clear()
         elif "bulk" in words:
             demand(self.mask.sum() == 1, "several lanes start one copy")
             (self.bulk_store if "bulk_group" in words else self.bulk_load)(*operands)
@@ -424,7 +427,10 @@ class _Warp:
         """The hardware writes whole chunks, though the ISA does not say so."""
         places, at, is_inside = self.box(source, box, _CHUNK)
         values = self.shared.read(places, self.puts.agent, self.puts.step, self.clock, is_async=True)
-        if is_inside.any():
+        chunks = at[is_inside][::_CHUNK].tolist()
+        demand(self.unwritten.isdisjoint(chunks), "two copies to one place, with nothing that orders them")
+        self.unwritten.update(chunks)
+        if chunks:
             memory, at = self.in_global(at[is_inside])
             memory[at] = values[is_inside]
 

@@ -70,6 +70,19 @@ def test_the_engine_stores_no_row_that_ends_within_16_bytes(small_gpu, n):
     assert (PUTS in run_product(*operands(64, n, 128), tile=(64, 64, 64)).assembly) == (n == 56)
 
 
+def test_the_last_of_a_loops_stores_to_one_place_stands(small_gpu):
+    @rr.kernel(stream_k="off")
+    def latest(out, a, b):
+        for m in rr.grid(a.shape[0], 64):
+            for n in rr.tiles(b.shape[0], 64):
+                out[m, :64] = a[m, :64] @ b[rr.span(n.start, 64), :64].T
+
+    (a, b), out = operands(64, 256, 64), np.zeros((64, 64), np.float16)
+    assert PUTS in latest.compile(out, a, b).assembly
+    latest(out, a, b)
+    assert_array_equal(out, a @ b[192:].T)
+
+
 def test_a_stage_that_lanes_read_is_refilled_only_after_a_proxy_fence(small_gpu):
     compiled = run_product(*operands(32, 32, 640, (np.int8, np.int8)), np.int32, tile=(32, 32, 64), stages=2)
     assert FETCHES in compiled.assembly

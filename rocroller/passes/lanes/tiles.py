@@ -149,7 +149,7 @@ class TileLowering:
         rings.put(node, self.memory)
 
     def _await_puts(self, node: Node) -> None:
-        self.b.emit(ops.AWAIT_PUTS)
+        self.b.emit(ops.AWAIT_PUTS, **node.attrs)
 
     def _ring(self, node: Node) -> None:
         rings.lower(node, self.memory)

@@ -22,6 +22,8 @@ def put_results(grid: Node, indices: Indices, context: Context) -> Node:
         return grid
     uses, aliasing = count_uses(grid.regions[0]), Aliasing(context.facts)
     accesses = [node for node in grid.regions[0].walk() if "buffer" in node.attrs]
+    loops = [node for node in grid.regions[0].walk() if node.op in (ops.LOOP, ops.WHILE)]
+    repeated = {node for loop in loops for node in loop.regions[0].walk()}
 
     def is_detour(store: Node) -> bool:
         read = store.args[0]
@@ -38,6 +40,7 @@ def put_results(grid: Node, indices: Indices, context: Context) -> Node:
     class Putter(Rewriter):
         def visit(self, old: Node) -> None:
             self.is_wanted = old.op is ops.STORE and is_detour(old)
+            self.is_repeated = old in repeated  # then it could overtake itself
             super().visit(old)
 
         def rule(self, node: Node) -> Node | Sequence[Node]:
@@ -56,6 +59,6 @@ def put_results(grid: Node, indices: Indices, context: Context) -> Node:
                 return None
             copy = self.add(copy.with_attrs(arrangement=arrangement))
             self.emit(ops.PUT, (copy,), buffer=box[0].buffer, array=box[0], index=box[1])
-            return self.emit(ops.AWAIT_PUTS, (copy,))
+            return self.emit(ops.AWAIT_PUTS, (copy,), until_written=self.is_repeated)
 
     return grid.copy(regions=(live_part(Putter().rewrite_region(grid.regions[0])),))
