@@ -104,7 +104,7 @@ class Recorder(Trace):
         The first run finds those tiles. It may differ from the second through what it knew of their initial values."""
         rewind, temporaries, revisions = self.checkpoint(), self.temporary_count, self.revisions
         sums = self.scope.grid.sums if self.scope.grid else {}
-        earlier_sums = dict(sums)
+        earlier_sums, earlier_pins = dict(sums), self.pinned
         initial: dict[Cell, Node] = {}
         originals: dict[Cell, tuple[Node | None, Any]] = {}
         last: Region | None = None
@@ -112,6 +112,7 @@ class Recorder(Trace):
         while True:
             rewind()
             self.temporary_count, self._operations = temporaries, operations
+            self.pinned = dict(earlier_pins)  # a size that the body pins late must not change how its start is traced
             for key in sums.keys() - earlier_sums.keys():
                 del sums[key]
             given = begin()

@@ -31,7 +31,7 @@ def block_scale(data: Any, scales: Any, block: Any = 32, axis: Any = -1) -> Tens
         shape = spell_dims(tuple(map(_shown, wanted)), trace.scope)
         fix = "write `.view(rr.float8_e8m0fnu)` for bytes that hold exponents"
         raise TypeError(describe(f"The scales must be floats of shape {shape}, not {factors.dtype}.", fix=fix))
-    if factors.ndim != x.ndim or not all(map(_serves, factors.dims, wanted, blocks)):
+    if factors.ndim != x.ndim or not all(map(_serves, factors.dims, wanted, x.dims, blocks)):
         problem = f"Data of shape {{}} in blocks of {tuple(blocks)} takes scales of shape {{}}, not {{}}."
         raise sizes.mismatch(problem, x.dims, *[tuple(map(_shown, dims)) for dims in (wanted, factors.dims)])
     axes, when = zip(expr.positions(x.ndim), blocks, factors.dims, strict=True), []
@@ -68,14 +68,16 @@ def _blocks(x: Tensor, block: Any, axis: Any) -> list[int]:
     return [given[axes.index(each)] if each in axes else 1 for each in range(x.ndim)]
 
 
-def _serves(given: Index, wanted: Index, block: int) -> bool:
+def _serves(given: Index, wanted: Index, size: Index, block: int) -> bool:
     """Whether an axis of scales is as long as it should be. Of ragged tiles, only the longest can be compared."""
     if block > 1 and given == 0 and current().scope.tiled:
         return True  # the loop may make no trip, so the device checks
-    if block == 1 or (sizes.is_host(given) and sizes.is_host(wanted)):
+    if block == 1 or (sizes.is_host(given) and sizes.is_host(size)):
         return sizes.same_size(given, wanted)
+    span = current().spans.get(size)  # whose loop may be so short that no tile is whole
+    whole = expr.cdiv(sizes.pinned(span.tile), block) if span else wanted
     most = expr.highest(sizes.pinned(given))
-    return most == expr.highest(wanted) if isinstance(given, int) else most >= expr.highest(wanted)
+    return most >= expr.highest(wanted) and (not isinstance(given, int) or most <= expr.highest(whole))
 
 
 def _surely_covers(given: Index, size: Index, block: int) -> bool:

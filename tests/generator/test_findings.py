@@ -110,3 +110,30 @@ def test_an_empty_grid_of_products_in_a_loop_that_the_device_counts(device):
         return count + 1
 
     assert repeated(np.array(2), np.ones((0, 0), np.int32), np.ones((0, 0), np.int32)) == 3
+
+
+def test_a_grid_may_specialise_on_a_size_after_sorting_along_it(device):
+    @rr.kernel
+    def sort_and_sum(x, out, sums):
+        for m, n in rr.grid(x.shape, (4, 16)):
+            out[m, n] = np.sort(x[m, n], 1)
+            sums[m] = x[m, :].sum(1)
+
+    x, out, sums = np.float32([[3, 1, 2], [0, 5, -1]]), np.zeros((2, 3), np.float32), np.zeros(2, np.float32)
+    sort_and_sum(x, out, sums)
+    assert out.tolist() == [[1, 2, 3], [-1, 0, 5]] and sums.tolist() == [6, 4]
+
+
+@pytest.mark.parametrize("is_clipped", [False, True])
+def test_a_loop_shorter_than_its_tile_takes_a_whole_tiles_scales(is_clipped, device):
+    @rr.kernel
+    def total(x, scales, out):
+        for m in rr.grid(out.shape[0], 16):
+            for k in rr.tiles(32, 64):
+                own = rr.span(k.start // 32, 2, scales.shape[1] if is_clipped else None)
+                out[m] += rr.block_scale(x[m, k], scales[m, own]).sum(1)
+
+    for run in (total, total.reference):
+        out = np.zeros(2, np.float32)
+        run(np.ones((2, 64), np.float32), np.float32([[2, 100], [3, 100]]), out)
+        assert out.tolist() == [64, 96]
