@@ -1,13 +1,12 @@
 """Thirty kernels at two sizes on an NVIDIA GPU, beside torch.compile. `WIDE=pool,sort` keeps those with such names."""
 
-import os
 import statistics
 from functools import partial
 
 import rocroller as rr
 from benchmarks.gpu import torch
 from benchmarks.races import run_races, speeds
-from benchmarks.wide import CASES
+from benchmarks.wide import CASES, chosen_cases
 
 LEAST_RATIO, LEAST_MEAN = 0.9, 1.2
 
@@ -22,8 +21,7 @@ def contenders(name, size):
 
 
 def test_thirty_kernels():
-    words = os.environ.get("WIDE", "").split(",")
-    names = [name for name in CASES if any(word in name for word in words)]
+    names = [case.name for case in chosen_cases()]
     races = {f"{size} {name}": partial(contenders, name, size) for size in ("large", "small") for name in names}
     outcomes = run_races(races)
     failures = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, str)}

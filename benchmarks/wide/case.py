@@ -31,6 +31,7 @@ class Case(NamedTuple):
     tiny: tuple[int, ...]  # ragged, and quick on the emulator
     small: tuple[int, ...]  # a few microseconds
     large: tuple[int, ...]  # beyond the caches, or hundreds of microseconds
+    searches: bool = False  # its floats decide addresses
 
     @property
     def name(self):
@@ -44,6 +45,15 @@ class Case(NamedTuple):
     def specs(self, size):
         args = self.arguments(size, "meta")
         return [rr.spec(tuple(x.shape), getattr(rr, str(x.dtype).removeprefix("torch."))) for x in args]
+
+    def for_model(self, size):
+        """Specs, but arrays where the values decide addresses."""
+        specs = self.specs(size)
+        wanted = [self.searches or spec.dtype.kind == "i" for spec in specs]
+        if not any(wanted):
+            return specs
+        args = self.arguments(size, "cpu")
+        return [x.numpy() if is_wanted else spec for x, spec, is_wanted in zip(args, specs, wanted, strict=True)]
 
     def check(self, kernel, args):
         """Results and arguments must end as torch leaves them in float64."""

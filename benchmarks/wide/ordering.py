@@ -80,5 +80,6 @@ CASES = [
         torch.searchsorted,
         lambda edges, n: (normal(edges).sort().values, normal(n)),
         *((37, 500), (255, 65536), (1000, 1 << 24)),
+        searches=True,
     ),
 ]

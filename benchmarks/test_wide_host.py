@@ -1,0 +1,53 @@
+"""What the thirty kernels cost the CPU: compiling, loading, and calls on the emulator through each interface."""
+
+import statistics
+import time
+
+import pytest
+
+import rocroller as rr
+
+pytest.importorskip("torch")
+from benchmarks.wide import chosen_cases
+
+MOST_COMPILING = 1000  # milliseconds
+MOST_OVER_NUMPY = 1.5
+
+
+def milliseconds(function, *args, rounds=1, **options):
+    def once():
+        start = time.process_time()
+        function(*args, **options)
+        return 1000 * (time.process_time() - start)
+
+    return min(once() for _ in range(rounds))
+
+
+def times_of(case, path):
+    def compile_afresh(size):
+        return rr.kernel(case.ours).compile(*case.specs(size), target="gfx942")
+
+    tensors, kernel = case.arguments("small", "cpu"), rr.kernel(case.ours)
+    arrays = [x.numpy() for x in tensors]
+    kernel.compile(*arrays, target="gfx942").save(path)
+    return {
+        "compile small": milliseconds(compile_afresh, "small"),
+        "compile large": milliseconds(compile_afresh, "large"),
+        "load": milliseconds(rr.Compiled.load, path),
+        "NumPy": milliseconds(kernel, *arrays, rounds=3),
+        "torch": milliseconds(kernel, *tensors, rounds=3),
+        "saved": milliseconds(rr.Compiled.load(path), *arrays, rounds=3),
+    }
+
+
+def test_thirty_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCROLLER_CACHE_DIR", "")
+    with rr.device("emulator:gfx942"):
+        times = {case.name: times_of(case, tmp_path / case.name) for case in chosen_cases()}
+    kinds = list(next(iter(times.values())))
+    medians = {kind: statistics.median(row[kind] for row in times.values()) for kind in kinds}
+    print(f"\n{'milliseconds':22}" + "".join(f"{kind:>14}" for kind in kinds))
+    for name, row in (times | {"median": medians}).items():
+        print(f"{name:22}" + "".join(f"{row[kind]:14.1f}" for kind in kinds))
+    assert max(row[kind] for row in times.values() for kind in kinds[:2]) <= MOST_COMPILING
+    assert max(row[kind] / row["NumPy"] for row in times.values() for kind in ("torch", "saved")) <= MOST_OVER_NUMPY
