@@ -41,6 +41,8 @@ class Tiling:
     may_cluster: bool = False  # several workgroups may hold a tile between them
     is_brief: bool = False  # there is too little work to fill the GPU
     parts_at_once: int = 1
+    has_few_parts: bool = False  # no more than that
+    once: set[int] = field(default_factory=set)  # looped axes of which a workgroup has at most one tile
     least: dict[int, int] = field(default_factory=dict)  # the lengths that some axes of one tile are known to have
     combining: Tiling | None = None  # of the kernel that combines the parts, if it differs
 
@@ -127,9 +129,8 @@ class _Streaming:
             self.share(others, budget // length)
 
     def fits_one_tile(self, axis: int) -> bool:
-        facts, extent, size = self.context.facts, self.kernel.extents[axis], self.result.sizes[axis]
-        is_short = size <= _SHORT_ROW and facts.is_host(extent)
-        return is_short and facts.holds(expr.at_most(extent, size), f"{extent} is at most {size}")
+        size = self.result.sizes[axis]
+        return size <= _SHORT_ROW and _surely_within(self.kernel.extents[axis], size, self.context)
 
     def tile_loops(self) -> None:
         kernel, context, result = self.kernel, self.context, self.result
@@ -143,11 +144,22 @@ class _Streaming:
         result.split = _split(kernel, result, in_order, context)
         if not result.split:
             return
+        axis, length = result.split
+        if self.is_small and context.facts.holds(
+            expr.equal(length, result.sizes[axis]), "a row's parts are one tile each"
+        ):
+            result.split, result.once = (axis, result.sizes[axis]), {axis}
         if not _writes_rows(kernel):  # narrow tiles, so that many workgroups combine the parts
             narrow = {axis: min(result.sizes[axis], _COMBINED_COLUMNS) for axis in self.rows}
             result.combining = replace(result, sizes=result.sizes | narrow, whole=[], is_brief=True)
         parts, last = expr.cdiv(kernel.extents[result.split[0]], result.split[1]), result.combining or result
         last.parts_at_once = next(n for n in _PARTS if n == _PARTS[-1] or tiling.at_most(parts, n, context))
+        last.has_few_parts = last.parts_at_once < _PARTS[-1] and _surely_within(parts, last.parts_at_once, context)
+
+
+def _surely_within(extent: Index, size: int, context: Context) -> bool:
+    facts = context.facts
+    return facts.is_host(extent) and facts.holds(expr.at_most(extent, size), f"{extent} is at most {size}")
 
 
 def _axes_touched(kernel: Fused, access: Term) -> set[int]:
@@ -238,10 +250,9 @@ def _product_tiling(kernel: Fused, context: Context) -> Tiling:
         if is_irregular and tile[0] * tile[1] > context.target.unit_registers // 4:
             tile = choose(2 * len(products), context)  # such operands, and their addresses, need registers too
         if len(products) == 1 and products[0].node.args[0].dtype.itemsize == 2:
-            tile = (
-                *tile[:2],
-                next((k for k in _SHALLOW if k < tile[2] and tiling.at_most(extents[2], k, context)), tile[2]),
-            )
+            shallow = (k for k in _SHALLOW if k <= tile[2] and _surely_within(extents[2], k, context))
+            if k := next(shallow, None):
+                tile, result.once = (*tile[:2], k), {depth}
     elif len(tile) != 3:
         cause = f"The option tile is (m, n, k) for a matrix product, not {context.config.tile}."
         raise ValueError(describe(cause, products[0].node.line))

@@ -30,7 +30,7 @@ class Surroundings(Protocol):
 class Emitter:
     def __init__(self, builder: Builder, surroundings: Surroundings, kernel: Fused, tiling: Tiling) -> None:
         self.b, self.surroundings, self.kernel, self.tiling = builder, surroundings, kernel, tiling
-        self.axes, self.parts_at_once = sorted(tiling.sizes), (tiling.combining or tiling).parts_at_once
+        self.axes, self.last_tiling = sorted(tiling.sizes), tiling.combining or tiling
         self.spans: dict[int, tuple[Index, Index]] = {}  # of the axes in scope: where the tile starts, and its size
         self.values: ChainMap[Term, Any] = ChainMap()
         self.part: Var | None = None  # which part of a split axis this workgroup has
@@ -56,7 +56,7 @@ class Emitter:
         waves = self.kernel.waves() if self.tiling.looped else []
         for wave in waves if self.tiling.split else ():
             self.grid(partial(self.store_partials, wave), split=True)
-        self.tiling = self.tiling.combining or self.tiling
+        self.tiling = self.last_tiling
 
         def write(terms: list[Term]) -> Values:
             for term in (*(operand for each in terms for operand in each.operands), *terms):  # reads come first
@@ -115,9 +115,9 @@ class Emitter:
             elif term.op is ops.SCAN:
                 scans.append(term)
         before = [value for term in scans for value in self.scanned_before(term)]
-        variable, step = self.surroundings.variable(), self.tiling.sizes[axis]
+        step = self.tiling.sizes[axis]
 
-        def trip(*carried: Node) -> Values:
+        def trip(variable: Index, *carried: Node) -> Values:
             self.spans[axis] = first + variable, tile_size(variable, stop, step)
             self.values = self.values.new_child()
             rest = iter(carried[len(initial) :])
@@ -127,7 +127,14 @@ class Emitter:
             del self.spans[axis]
             return [*results, *(value for term in scans for value in self.scanned.pop(term))]
 
-        return self.b.loop(variable, stop, step, [*initial, *before], trip)[: len(initial)]
+        return self.repeat(stop, step, [*initial, *before], trip, axis in self.tiling.once)[: len(initial)]
+
+    def repeat(self, stop: Index, step: int, initial: Values, trip: Callable[..., Values], is_once: bool) -> Values:
+        """A loop; or its one trip alone, whose loads can then start with those around it."""
+        if is_once:
+            return trip(0, *initial)
+        variable = self.surroundings.variable()
+        return self.b.loop(variable, stop, step, initial, partial(trip, variable))
 
     def cone(self, terms: Sequence[Term], is_leaf: Callable[[Term], bool]) -> Iterator[Term]:
         """The terms that have no value yet and that these need, operands first."""
@@ -216,6 +223,8 @@ class Emitter:
 
     def fold_rows(self, wave: Sequence[Term]) -> dict[Term, Values]:
         """One loop for all. Where the order is free, trips combine element by element, and threads meet only once."""
+        if self.tiling.once.issuperset(self.tiling.looped):
+            return self.reduce_one_trip(wave)
         if wave[0].node.attrs["identity"] is None:
             return {term: self.fold_in_order(term) for term in wave}
         rows, sizes = self.shape(self.tiling.parallel), self.tiling.sizes
@@ -227,17 +236,22 @@ class Emitter:
             wide = self.b.view(x, whole, at, is_real)
             return self.b.apply(ops.WHERE, self.b.number(is_real, bool_, whole), wide, neutral)
 
-        def by_term(values: Values) -> list[tuple[Term, Values]]:
-            rest = iter(values)
-            return [(term, [next(rest) for _ in term.operands]) for term in wave]
-
         def accumulate(*so_far: Node) -> Values:
             latest = {term: list(map(padded, self.operands(term), self.identity(term, whole))) for term in wave}
-            return [x for term, earlier in by_term(so_far) for x in self.combine(term, earlier, latest[term], 1)]
+            return [x for term, earlier in _by_term(wave, so_far) for x in self.combine(term, earlier, latest[term], 1)]
 
         initial = [x for term in wave for x in self.identity(term, whole)]
         totals = self.loop(self.tiling.looped, [x for term in wave for x in term.operands], initial, accumulate)
-        return {term: self.reduce_inner(term, values) for term, values in by_term(totals)}
+        return {term: self.reduce_inner(term, values) for term, values in _by_term(wave, totals)}
+
+    def reduce_one_trip(self, wave: Sequence[Term]) -> dict[Term, Values]:
+        def trip(*_: Node) -> Values:
+            operands = {term: self.operands(term) for term in wave}
+            return [x for term in wave for x in self.reduce_inner(term, operands[term])]
+
+        initial = [x for term in wave for x in self.identity(term)]
+        totals = self.loop(self.tiling.looped, [x for term in wave for x in term.operands], initial, trip)
+        return dict(_by_term(wave, totals))
 
     def fold_in_order(self, term: Term) -> Values:
         def trip(*so_far: Node) -> Values:
@@ -307,16 +321,23 @@ class Emitter:
 
     def combine_parts(self, term: Term, count: Index) -> Values:
         rows, row_count = self.shape(self.tiling.parallel), prod(self.tiling.sizes[x] for x in self.tiling.parallel)
-        step = min(max(_PARTS_TILE // next_power_of_two(row_count), 1), self.parts_at_once)
-        variable, place = self.surroundings.variable(), self.axes.index(self.kernel.inner[0])
-        shape = (*rows[:place], tile_size(variable, count, step), *rows[place + 1 :])
+        step = min(max(_PARTS_TILE // next_power_of_two(row_count), 1), self.last_tiling.parts_at_once)
+        place, fits = self.axes.index(self.kernel.inner[0]), step == self.last_tiling.parts_at_once
+        is_once = fits and self.last_tiling.has_few_parts and term.node.attrs["identity"] is not None
 
-        def trip(*so_far: Node) -> Values:
+        def trip(variable: Index, *so_far: Node) -> Values:
+            shape = (*rows[:place], tile_size(variable, count, step), *rows[place + 1 :])
             part = variable + expr.position(place)
             parts = [self.b.load(buffer, shape, self.partial_offset(buffer, part)) for buffer in self.partials[term]]
-            return self.combine(term, so_far, self.reduce_inner(term, parts), expr.less(0, variable))
+            totals = self.reduce_inner(term, parts)
+            return totals if is_once else self.combine(term, so_far, totals, expr.less(0, variable))
 
-        return self.b.loop(variable, count, step, self.identity(term), trip)
+        return self.repeat(count, step, self.identity(term), trip, is_once)
+
+
+def _by_term(wave: Sequence[Term], values: Values) -> list[tuple[Term, Values]]:
+    rest = iter(values)
+    return [(term, [next(rest) for _ in term.operands]) for term in wave]
 
 
 def tile_size(start: Index, stop: Index, size: int) -> Index:
