@@ -8,8 +8,10 @@ import pytest
 
 import rocroller as rr
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 pytest.importorskip("triton")
+import torch
+
 from benchmarks.peers.wide import PEERS
 from benchmarks.peers.wide.launching import Emulating, modelled_cycles
 from benchmarks.wide import chosen_cases

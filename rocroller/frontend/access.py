@@ -154,7 +154,7 @@ def load(x: Any, index: Any, where: Any = True, other: Any = 0) -> Tensor:
     if type(other) is int and other == 0:
         return result
     filler = values.from_node(values.converted(values.operand(other), tensor.dtype, selection.dims))
-    chosen: Any = np.where(memory.present(selection), result, filler)
+    chosen: Any = np.where(selection.present, result, filler)
     return values.from_node(trace.cast(values.read(chosen), values.read(result).dtype), tensor.dtype)
 
 

@@ -45,18 +45,12 @@ def load(x: Tensor, selection: Selection) -> Tensor:
     if not selection.has_data:
         result: Any = values.gathered(x, selection.dims, selection.coordinates, selection.when)
         if selection.when != 1 and in_registers:
-            result = np.where(present(selection), result, result.dtype.type(0))
+            result = np.where(selection.present, result, result.dtype.type(0))
         return values.usable(result)
     if x.cell.tiled:
         return tile_access.gather(x, selection)
     buffer, offset, dynamic = _address(x, selection)
     return values.from_node(current().load(buffer, selection.dims, offset, selection.when, dynamic), x.dtype, x.weak)
-
-
-def present(selection: Selection) -> Any:
-    """Which elements are not left out."""
-    known = values.from_formula(selection.when, selection.dims, dtypes.bool_)
-    return known if selection.mask is None else known & selection.mask
 
 
 def store(x: Tensor, selection: Selection, value: Tensor) -> None:

@@ -34,6 +34,12 @@ class Selection:
     def has_data(self) -> bool:
         return self.mask is not None or any(item is not None for item in self.data)
 
+    @property
+    def present(self) -> Any:
+        """Which elements are not left out."""
+        known: Any = values.from_formula(self.when, self.dims, dtypes.bool_)
+        return known if self.mask is None else known & self.mask
+
     def widened(self, *shapes: Shape) -> Selection:
         """The same elements, broadcast against these shapes."""
         dims = sizes.broadcast_dims([self.dims, *shapes])

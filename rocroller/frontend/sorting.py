@@ -27,9 +27,10 @@ type Keys = Sequence[Any]  # integer tensors of one shape, compared in order as 
 _CHUNK_BITS = 10
 _CHUNK = 1 << _CHUNK_BITS
 _ROW_CLASSES = (16, 64, 256, _CHUNK)  # few, since each is a compile of its own
+_TREE_LEVELS = (4, 8, 10, 12)  # likewise
 _COPIES_OF_BINS, _SHARING_BINS = 128, 1024  # and how many adjacent values are counted in one copy
 _SMALLEST_GROUP = 4  # of elements that one key stands for, while the groups that hold a row's best are found
-_MOST_PICKED = 8  # up to this many least keys, one reduction for each is cheaper than a sort
+_MOST_PICKED = 8  # up to this many least keys, reductions for each are cheaper than a sort
 
 
 class _Order:
@@ -109,15 +110,22 @@ def _least(keys: Keys, axis: int, count: int | None) -> Keys:
     if count is None or count > _MOST_PICKED or len(keys) > 1:
         size = keys[0].dims[axis] if count is None else count
         return [_taken(key, axis, size, expr.position(axis)) for key in _network(keys, axis, count or 0)]
-    (key,), greatest = keys, limits_of(keys[0].dtype)[1]
-    result: Any = creation.full(
-        [values.for_user(n) for n in sizes.replaced(key.dims, axis, count)], greatest, key.dtype
-    )
+    return [_picked(keys[0], axis, count)]
+
+
+def _picked(keys: Any, axis: int, count: int) -> Any:
+    """The least of packed keys, one at a time. Two reductions of words cost less than one of both."""
+    words = (keys >> 32).astype(dtypes.int32), keys.astype(dtypes.uint32)
+    greatest = [word.dtype.type(limits_of(word.dtype)[1]) for word in words]
+    shape = [values.for_user(n) for n in sizes.replaced(keys.dims, axis, count)]
+    (high, low), found = words, [creation.full(shape, each, each.dtype) for each in greatest]
     for place in range(count):
-        best = key.min(axis, keepdims=True, initial=greatest)
-        result = np.where(_places(result.dims, axis) == place, best, result)
-        key = np.where(key == best, greatest, key)
-    return [result]
+        best = high.min(axis, keepdims=True, initial=greatest[0])
+        tag = np.min(np.where(high == best, low, greatest[1]), axis, keepdims=True, initial=greatest[1])
+        is_next, is_taken = _places(found[0].dims, axis) == place, low == tag
+        found = [np.where(is_next, new, old) for new, old in zip((best, tag), found, strict=True)]
+        high, low = (np.where(is_taken, *pair) for pair in zip(greatest, (high, low), strict=True))
+    return found[0].astype(dtypes.int64) << 32 | found[1].astype(dtypes.int64)
 
 
 # Tensors, along their last axis
@@ -260,6 +268,19 @@ def topk(x: Any, k: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
 # Searching and counting
 
 
+def _search_tree(table: Tensor, levels: int, sought: Tensor, is_before: Callable[[Any, Any], Any]) -> Any:
+    """A search in shared memory. The table lies level by level, so that the first steps meet no bank conflicts."""
+    length, size = values.for_user(table.dims[0]), 1 << levels
+    node = np.maximum(_places((size,), 0).astype(dtypes.int32), 1)
+    level = (node.astype(dtypes.float32).view(dtypes.int32) >> 23) - 127
+    place = ((2 * node + 1) << (levels - 1 - level)) - size - 1
+    tree = access.load(table, np.minimum(place, length - 1))  # repeating the last element keeps the order
+    at: Any = creation.full(sought.shape, 1, dtypes.int32)
+    for _ in range(levels):
+        at = at + at + is_before(tile_access.look_up(tree, [at], sought.dims), sought)
+    return np.minimum((at - size).astype(dtypes.int64), length)
+
+
 @handles(np.searchsorted)
 def _search_sorted(a: Any, v: Any, side: str = "left") -> Any:
     table, sought = values.usable(a), values.operand(v)
@@ -279,6 +300,12 @@ def _search_sorted(a: Any, v: Any, side: str = "left") -> Any:
             result[spans] = _search_sorted(table, sought[spans] if sought.dims else sought, side)
         return result
     length = table.dims[0]
+    room = min(
+        tile_access.MOST_TABLE_BYTES // carrier(table.dtype).itemsize, 4 * expr.highest(expr.product(sought.dims))
+    )
+    for levels in (n for n in _TREE_LEVELS if 1 << n <= room and sizes.is_host(length)):
+        if sizes.decide(expr.less(length, 1 << levels), f"a sorted array has fewer than {1 << levels} elements"):
+            return _search_tree(table, levels, sought, is_before)
     bits = expr.call("bit_length", length, lo=0) if sizes.is_host(length) else 63
     count = values.for_user(length)
     return _search(count, bits, sought.shape, lambda at, inside: is_before(access.load(table, at, inside), sought))
@@ -305,7 +332,7 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = None) -> Tensor:
         counts = creation.zeros(minlength, dtype)
     bins = select(counts, key, skips=True)
     problem = "np.bincount met a value that is negative, or not below `minlength`."
-    current().report("IndexError", problem, bins.dims, 1, values.read(~memory.present(bins)))
+    current().report("IndexError", problem, bins.dims, 1, values.read(~bins.present))
     if counts.cell.tiled:
         tile_access.add(counts, bins, addend)
     else:

@@ -1,6 +1,7 @@
 """Indexing of tiles, which have no addresses.
 
-Where an index is data, each element of the result compares itself with all those that it might come from."""
+Where an index is data, a gather goes through shared memory. Otherwise, and from a tile that is too large for that, each
+element of the result compares itself with all those that it might come from."""
 
 from __future__ import annotations
 
@@ -21,6 +22,8 @@ from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Node, Shape
 
 _MOST_PAIRS = 4096  # that are compared at once; more take a loop
+MOST_TABLE_BYTES = 16 << 10
+_FEW_CANDIDATES = 4  # for each element, which are cheaper to compare with than to look up
 
 _Pairs = Callable[[Shape, Sequence[Index]], Any]  # given the pairs' shape, and their indices along the folded axes
 
@@ -82,8 +85,24 @@ def _at(y: Tensor, selection: Selection, dims: Shape, selected: Sequence[Index])
     return values.gathered(y, dims, [values.moved(at, selected) for at in sizes.stretching(y.dims, selection.dims)])
 
 
+def look_up(x: Tensor, index: Sequence[Tensor], dims: Shape) -> Tensor:
+    """A tile's elements at an index along each axis. Those that are out of range are unspecified."""
+    table, places = values.read(_bits(x)), [values.read(at, dtypes.int32, dims) for at in index]
+    return _from_bits(values.from_node(current().emit(ops.LOOK_UP, (table, *places), table.dtype, dims)), x)
+
+
 def gather(x: Tensor, selection: Selection) -> Tensor:
-    bits, axes = _bits(x), [axis for axis, data in enumerate(selection.data) if data is not None]
+    axes = [axis for axis, data in enumerate(selection.data) if data is not None]
+    candidates, size = (
+        prod(_bound(x.dims[axis]) for axis in axes),
+        prod(map(_bound, x.dims)) * carrier(x.dtype).itemsize,
+    )
+    if candidates > _FEW_CANDIDATES and size <= MOST_TABLE_BYTES:
+        parts = zip(selection.coordinates, selection.data, strict=True)
+        index = [values.from_formula(at, selection.dims) if data is None else data for at, data in parts]
+        found, is_there = look_up(x, index, selection.dims), selection.present
+        return _from_bits(values.usable(np.where(is_there, _bits(found), 0)), x)
+    bits = _bits(x)
 
     def pairs(dims: Shape, indices: Sequence[Index]) -> Any:
         own = [indices[axes.index(axis)] if axis in axes else at for axis, at in enumerate(selection.coordinates)]

@@ -161,6 +161,12 @@ class Evaluator:
 
     _from_shared = _view
 
+    def _look_up(self, node: Node, x: Array, *index: Array) -> Array:
+        inside = np.logical_and.reduce([(at >= 0) & (at < size) for at, size in zip(index, x.shape, strict=True)])
+        result = np.zeros(np.shape(inside), node.dtype)
+        result[inside] = x[tuple(at[inside] for at in index)]
+        return result
+
     def _to_shared(self, node: Node, x: Array) -> Array:
         return x
 

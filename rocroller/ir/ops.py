@@ -165,6 +165,9 @@ NUMBER = _declare("number", attributes="value")  # an expression, evaluated at e
 # (integer scalar): lets later expressions use its value. With `stop` and `step`, it is a multiple of step up to stop.
 BIND = _declare("bind", attributes="variable")
 VIEW = _declare("view", attributes="index when")  # (x): x[index]; unspecified where `when` is false
+# (x, an int32 tile for each of its axes): x at those indices, and unspecified where one is out of range. Only on tiles.
+# Once layouts are chosen, x is a copy in shared memory.
+LOOK_UP = _declare("look_up")
 # Once it is matched to an instruction, a and b may be bytes that pack the types in `formats` along the summed axis;
 # and two more operands may hold their E8M0 scales, one for each 32 elements. Where the instruction's sums keep few
 # bits, `longest_sum` says after how many products they must join those in float32.

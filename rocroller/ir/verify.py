@@ -93,6 +93,7 @@ _RULES: dict[ops.Op, Callable[[Node], bool]] = {
     **dict.fromkeys((ops.LOOP, ops.WHILE), _looping),
     **dict.fromkeys((ops.GLOBAL_LOAD, ops.GLOBAL_STORE, ops.GLOBAL_ATOMIC, ops.GLOBAL_TO_SHARED), _global_access),
     ops.DOT: _dot,
+    ops.LOOK_UP: lambda node: _types(node.args[1:]) == [(dtypes.int32, len(node.shape))] * len(node.args[0].shape),
     ops.BRANCH: _branch,
     ops.BIND: lambda node: node.args[0].dtype in dtypes.INTEGERS and not node.args[0].shape,
     ops.VECTOR: lambda node: (sum(arg.dtype.itemsize // 4 for arg in node.args),) == node.shape,

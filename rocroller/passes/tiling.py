@@ -21,6 +21,8 @@ WAVES = 4  # in a workgroup, unless its tiles ask for more or fewer
 LONGEST_RESIDENT_ROW = 16384  # elements in one workgroup; a longer row is read again by each loop over it
 _SHORT_AXES = (4, 8, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
 _BYTES_PER_LANE = 32  # in a kernel that streams: enough loads in flight, and little code
+_BRIEF_PER_UNIT = 2048  # elements
+BRIEF_PER_LANE = 2
 _DEPTH_BYTES = 128  # of a product's operands per trip: a whole cache line of each row
 _SCALAR_DEPTH = 16  # where no matrix instruction fits, and each product is an instruction
 _SCALAR_AREA = 64 * 64
@@ -103,6 +105,15 @@ def _chained_tile(height: Index, batches: Index, products: Sequence[Node], conte
 def streaming_budget(itemsize: int, context: Context) -> int:
     """The elements in a tile that is loaded, worked on and stored."""
     return shrunk(WAVES * context.target.wave * _BYTES_PER_LANE // min(itemsize, 4), context)
+
+
+def is_brief(elements: Index, context: Context) -> bool:
+    """Whether there is so little work that a launch lasts as long as one lane's."""
+    return at_most(elements, _BRIEF_PER_UNIT * context.target.compute_units, context)
+
+
+def brief_budget(context: Context) -> int:
+    return BRIEF_PER_LANE * WAVES * context.target.wave
 
 
 def streaming_tile(
@@ -196,12 +207,16 @@ def _choose_within(outer: Node, open_sizes: frozenset[Var], context: Context) ->
         for size, at in zip(node.shape, expr.positions(len(node.shape)), strict=True)
         if expr.slope(node.attrs["offset"], at) == 1
     ]
+    whole = streaming_budget(widest, context)
+    steps = outer.attrs["steps"] if outer.op is ops.GRID else [None]
+    if not products and open_sizes.issuperset(steps) and is_brief(expr.product(outer.attrs["stops"]), context):
+        whole = min(whole, brief_budget(context))
     # The tile with the most open axes sets the budget, then the largest.
     for node in sorted(nodes, key=lambda n: (sum(open_in(s) is not None for s in n.shape), known_elements(n)))[::-1]:
         variables = list(dict.fromkeys(v for size in reversed(node.shape) if (v := open_in(size)) is not None))
         if variables:
             variables.sort(key=lambda variable: variable not in fastest)
-            budget = max(streaming_budget(widest, context) // next_power_of_two(int(known_elements(node))), 1)
+            budget = max(whole // next_power_of_two(int(known_elements(node))), 1)
             contiguous = sum(variable in fastest for variable in variables)
             sizes = streaming_tile([extents.get(v, _LONG) for v in variables], contiguous, budget, context)
             chosen.update(zip(variables, sizes, strict=True))

@@ -1,6 +1,6 @@
 """Launching Triton's AMD code on our emulator, or under our cycle model.
 
-Every number that a kernel takes is a constant, so Triton is specialised on all sizes, as torch.compile would have it."""
+Every number that a kernel takes is a constant, so Triton is specialised on all sizes, as under torch.compile."""
 
 import math
 from collections.abc import Callable

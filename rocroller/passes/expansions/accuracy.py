@@ -16,7 +16,7 @@ class Accuracy(enum.Enum):
     REDUCED = enum.auto()  # float32 within 2**-16 relative, and results below 2**-126 may be zero
 
 
-_MOVES = frozenset({ops.VIEW, ops.TO_SHARED, ops.FROM_SHARED, ops.FILL_PADDING})
+_MOVES = frozenset({ops.VIEW, ops.TO_SHARED, ops.FROM_SHARED, ops.FILL_PADDING, ops.LOOK_UP})
 # The slightest error in an operand of these can change the result entirely.
 _SENSITIVE = frozenset(
     """bitcast floor ceil trunc rint sign heaviside floor_divide remainder fmod nextafter spacing sin cos tan power

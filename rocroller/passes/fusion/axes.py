@@ -21,7 +21,6 @@ _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
 _LOOP_BYTES, _MOST_CROWDING = 8, 4  # loaded and carried for each element of that tile; with more, the tile is smaller
 _LINE_BYTES = 128
-_SMALL_PER_UNIT, _SMALL_PER_LANE = 2048, 4  # with so few elements, a launch lasts as long as one lane's work
 _LARGE_PER_UNIT = 1 << 16  # with so many, a row's padding costs more than compiling for more classes of length
 _COLUMNS = 128  # side by side, where a reduction runs across rows
 _SHORT_ROW = 64
@@ -72,11 +71,11 @@ class _Streaming:
         self.widest = max(term.attrs["buffer"].dtype.itemsize for term in full or accesses)
         self.loaded = sum(term.attrs["buffer"].dtype.itemsize for term in full if term.op is ops.LOAD)
         elements, units = expr.product(kernel.extents[axis] for axis in axes), context.target.compute_units
-        self.is_small = tiling.at_most(elements, _SMALL_PER_UNIT * units, context)
+        self.is_small = tiling.is_brief(elements, context)
         self.is_large = not self.is_small and not tiling.at_most(elements, _LARGE_PER_UNIT * units, context)
         self.budget = tiling.streaming_budget(4 if kernel.inner else self.widest, context)
         if self.is_small:
-            self.budget = min(self.budget, _SMALL_PER_LANE * tiling.WAVES * context.target.wave)
+            self.budget = min(self.budget, tiling.brief_budget(context))
 
     def fastest_first(self, axes: list[int]) -> list[int]:
         return [axis for axis in self.fastest if axis in axes] + [x for x in reversed(axes) if x not in self.fastest]
@@ -89,6 +88,7 @@ class _Streaming:
 
     def choose(self) -> Tiling:
         kernel, result, rows = self.kernel, self.result, self.rows
+        result.is_brief = self.is_small
         if kernel.inner:
             self.share(rows, self.hold_or_loop(), shares=self.across)
         else:
@@ -110,12 +110,11 @@ class _Streaming:
         limit = longest_resident(self.across, _would_read_twice(self.kernel), context)
         if limit > tiling.LONGEST_RESIDENT_ROW:  # the registers that would hold one or two rows of words
             limit //= tiling.next_power_of_two(min(self.loaded // 4 - 1, _MOST_CROWDING))
-        result.is_brief = self.is_small
         if (resident := _whole_axes(self.kernel, limit, self.is_large, context)) is None:
             result.looped = self.kernel.inner
             return tiling.shrunk(_COLUMNS, context) if self.across else 1
         (result.sizes, result.least), result.may_cluster = resident, limit > tiling.LONGEST_RESIDENT_ROW
-        count = self.budget * (1 if self.is_small else 2) // prod(result.sizes.values())
+        count = 2 * self.budget // prod(result.sizes.values())
         return max(tiling.next_power_of_two(count), tiling.shrunk(32, context) if self.across else 1)
 
     def shorten_rows(self) -> None:

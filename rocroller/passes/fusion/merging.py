@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from rocroller.ir import expr
+from rocroller.ir import expr, ops
 from rocroller.ir.expr import Expr, Index
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.terms import Fused
@@ -45,6 +45,10 @@ def _merge_pair(kernel: Fused, outer: int, inner: int, context: Context) -> None
         broken = [x for x, condition in conditions.items() if not facts.holds(condition, reason)]
         if any(slow in x.free and fast in x.free for x in broken):
             return
+        loads = [term.attrs["offset"] for term in kernel.terms if term.op is ops.LOAD]
+        along = [x for x in loads if x in conditions]
+        if any(fast in x.free for x in along) and all(x in broken for x in along):
+            return  # the operands of an outer product would be loaded again for each element
     for term in kernel.terms:
         for name, x in term.attrs.items():
             divided = isinstance(x, Expr) and x in broken

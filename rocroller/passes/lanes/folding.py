@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Args = tuple[Node, ...]
 _WRAPPING = (ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.NEGATIVE, ops.AND, ops.OR, ops.XOR, ops.WHERE)
 _NEUTRAL = {ops.ADD: 0, ops.MULTIPLY: 1, ops.OR: 0, ops.XOR: 0, ops.SUBTRACT: 0, ops.SHIFT_LEFT: 0, ops.SHIFT_RIGHT: 0}
+_WORDS = (dtypes.int32, dtypes.uint32)
 _COMMUTATIVE = (ops.ADD, ops.MULTIPLY, ops.AND, ops.OR, ops.XOR)
 
 
@@ -50,6 +51,10 @@ def _where(b: LaneBuilder, args: Args, dtype: DType, attrs: dict[str, Any]) -> N
     condition, if_true, if_false = args
     if condition.op is ops.CONSTANT:
         return if_true if condition.attrs["value"] else if_false
+    if condition.op is ops.INVERT:
+        condition, if_true, if_false = condition.args[0], if_false, if_true
+    if condition.op is ops.LESS and dtype in _WORDS and condition.args in ((if_true, if_false), (if_false, if_true)):
+        return b.compute(ops.MINIMUM if condition.args[0] is if_true else ops.MAXIMUM, *condition.args)
     return if_true if if_true is if_false else None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import cycle
+from math import prod
 from typing import Any
 
 from rocroller.ir import dtypes, expr, ops
@@ -218,3 +219,18 @@ class MemoryLowering:
             )
             tile.update(zip(slots, split(b, loaded, dtype, len(slots)), strict=True))
         return [tile[slot] for slot in range(layout.slot_count)]
+
+    def look_up(self, copy: Node, index: Sequence[Tile]) -> Tile:
+        """An index that is out of range reads some other element of the copy, which is in C order."""
+        b, shape, itemsize = self.b, copy.attrs["arrangement"].shape, copy.dtype.itemsize
+
+        def element(place: Node, *others: Node) -> Node:
+            for size, at in zip(shape[1:], others, strict=True):
+                place = b.compute(ops.ADD, b.compute(ops.MULTIPLY, place, b.constant(size, int32)), at)
+            last = b.constant(prod(shape) - 1, dtypes.uint32)
+            place = b.bitcast(b.compute(ops.MINIMUM, b.bitcast(place, dtypes.uint32), last), int32)
+            address = b.compute(ops.MULTIPLY, place, b.constant(itemsize, int32))
+            attrs = {"immediate": copy.attrs["address"], "instruction": None}
+            return split(b, b.emit(ops.SHARED_LOAD, (address,), *joined_type(copy.dtype, 1), **attrs), copy.dtype, 1)[0]
+
+        return list(map(element, *index))

@@ -136,6 +136,9 @@ class TileLowering:
     def _from_shared(self, node: Node) -> Tile:
         return self.memory.from_shared(node, self.layout_of(node))
 
+    def _look_up(self, node: Node) -> Tile:
+        return self.memory.look_up(node.args[0], [self.tile(at, self.layout_of(node)) for at in node.args[1:]])
+
     def _barrier(self, node: Node) -> None:
         self.b.emit(ops.BARRIER if self.index.team.cluster == 1 else ops.CLUSTER_BARRIER, **node.attrs)
 

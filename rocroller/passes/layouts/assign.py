@@ -10,7 +10,7 @@ from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.builder import Rewriter
 from rocroller.ir.errors import ResourceError
 from rocroller.ir.expr import Index
-from rocroller.ir.layouts import Layout
+from rocroller.ir.layouts import Arrangement, Layout
 from rocroller.ir.nodes import Node, Program, Role, Shape, parameter
 from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import VECTOR_BYTES, Indices
@@ -82,6 +82,8 @@ class _Assigner(Rewriter):
             return self.convert(node.args[0], layout, node.shape, node.attrs["index"], node.attrs["when"])
         if node.op is ops.DOT:
             return self.coerce(self.product(node), layout)
+        if node.op is ops.LOOK_UP:
+            return self.add(node.copy(args=(self.table(node.args[0]), *node.args[1:]), layout=layout))
         if node.op in ACCESSES:
             return self.access(node, layout)
         if layout and (node.op is ops.REDUCE or node.op is ops.SCAN):
@@ -171,6 +173,15 @@ class _Assigner(Rewriter):
         return self.add(
             Node(ops.FILL_PADDING, (tile,), tile.dtype, tile.shape, {"axis": axis}, self.line, layout=layout)
         )
+
+    def table(self, tile: Node) -> Node:
+        """A copy in shared memory, in C order."""
+        order = tuple(reversed(range(len(tile.shape))))
+        tile = tile if tile.layout else self.filled(tile, 0, blocked(tile.sizes, self.choice.threads, order, {}))
+        assert tile.layout is not None
+        arrangement = Arrangement(tile.layout.shape, order)
+        size = arrangement.size * tile.dtype.itemsize
+        return self.emit(ops.TO_SHARED, (tile,), tile.dtype, tile.shape, arrangement=arrangement, shared_bytes=size)
 
     def access(self, node: Node, layout: Layout | None) -> Node:
         itemsize = node.attrs["buffer"].dtype.itemsize

@@ -15,7 +15,7 @@ from math import prod
 
 from rocroller.ir import expr, ops
 from rocroller.ir.dtypes import PACKED_WIDTHS
-from rocroller.ir.layouts import Layout
+from rocroller.ir.layouts import Digit, Layout
 from rocroller.ir.nodes import Node
 from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import VECTOR_BYTES, Indices, contiguous_axis
@@ -32,6 +32,7 @@ _MOST_PACKED = 4  # elements that it takes to fill whole bytes
 _LINE_BYTES = 128
 _LEAST_OPERAND_RUN = 4  # bytes that a lane loads of a product's small operand, even if other lanes load them too
 _TINY = 4  # elements along an axis, such as a point's coordinates
+_SEVERAL = 2
 _SCANNED_RUN = 16  # adjacent elements in a lane, where combining costs more than the accesses lose
 _CHEAP = (
     ops.ADD,
@@ -85,6 +86,8 @@ class LayoutChoice:
         self.threads = self.team.threads
         self.choose_for_products([node for node in nodes if node.op is ops.DOT])
         for group in sorted(dict.fromkeys(self.groups.values()), key=_precedence, reverse=True):
+            if group.layout is None and (layout := self.beside_sources(group)):
+                self.spread(group, layout)
             if group.layout is None:
                 accesses = [node for node in group.members if node.op in ACCESSES]
                 dense, reduced = self.dense_accesses(group), _reduced_axes(group)
@@ -130,6 +133,8 @@ class LayoutChoice:
                 self.follow(leader, follower, how)
                 if thinning and leader in self.groups and follower in self.groups:
                     self.groups[leader].denser.append((follower, *thinning))
+        elif node.op is ops.LOOK_UP:
+            self.join((node, *node.args[1:]))
         elif node.op is ops.REDUCE:
             self.join((node, *node.args))
             self.join(node.results)
@@ -177,6 +182,21 @@ class LayoutChoice:
             elif a.dtype.itemsize == 1:
                 self.mark_summed(a, 1, _SUMMED_RUN_BYTES)
                 self.mark_summed(b, 0, _SUMMED_RUN_BYTES)
+
+    def beside_sources(self, group: _Group) -> Layout | None:
+        """A small tile that gathers several results for each row can lie in the threads that all hold those."""
+        views = [x for x in group.members if x.op is ops.VIEW and self[x.args[0]] and axis_map(x) is not None]
+        if len(views) < _SEVERAL or prod(group.sizes) > self.threads:
+            return None
+        axes, source = axis_map(views[0]) or [], self[views[0].args[0]]
+        new = [axis for axis, size in enumerate(group.sizes) if size > 1 and axis not in axes]
+        if source is None or len(new) != 1:
+            return None
+        rows = source.with_axes([axes.index(n) if n in axes else None for n in range(len(group.sizes))])
+        (first, *others), size = rows.threads, next_power_of_two(group.sizes[new[0]])
+        if first.axis is not None or first.size % size:
+            return None
+        return Layout.of(rows.rank, rows.slots, [Digit(new[0], size, 1), Digit(None, first.size // size), *others])
 
     def mark_summed(self, operand: Node, axis: int, run: int) -> None:
         pending, seen = [(operand, axis)], {operand}

@@ -14,7 +14,7 @@ from rocroller.ir.limits import MOST_ELEMENTS_OF_A_LANE
 from rocroller.ir.nodes import Node
 from rocroller.ir.target import Target
 from rocroller.passes.context import Context
-from rocroller.passes.tiling import LONGEST_RESIDENT_ROW, WAVES, next_power_of_two
+from rocroller.passes.tiling import BRIEF_PER_LANE, LONGEST_RESIDENT_ROW, WAVES, next_power_of_two
 
 _FEWEST_ELEMENTS = 4  # of the largest tile, for each lane: one vector
 _MOST_ELEMENTS = 32
@@ -75,6 +75,8 @@ def choose_team(tiles: Sequence[Node], grid: Node, context: Context) -> Team:
 
     usual = _BRIEF_THREADS // target.wave if "is_brief" in grid.attrs else WAVES
     waves = min(waves_for(elements, _FEWEST_ELEMENTS), usual)
+    if "is_brief" in grid.attrs:
+        waves = max(waves, min(waves_for(elements, BRIEF_PER_LANE), WAVES))
     if results := [prod(tile.sizes) for tile in tiles if tile.op is ops.DOT]:
         most = WAVES if any(_has_wide_fragments(tile, target) for tile in tiles) else _PRODUCT_WAVES
         return Team(target.wave * max(waves, min(waves_for(max(results), _ACCUMULATORS), most)))
