@@ -1,6 +1,7 @@
 """A whole program with its arguments and options, and what NumPy makes of it."""
 
 import itertools
+import math
 import re
 import warnings
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from tests.generator.expressions import (
 )
 
 REFUSALS = (oracle.Inexact, Misfit, ValueError, TypeError, IndexError, ArithmeticError)
+
+_MOST_ELEMENTS = 1 << 20
 
 
 class Program(NamedTuple):
@@ -65,6 +68,8 @@ class Program(NamedTuple):
         old = self.numbers[random.choice("MNK")]
         new = random.choice([old, old + 1, max(old - 1, 0), old // 2, 2 * old, random.choice(SIZES)])
         new = new if re.search(r"\b[MNK]\b", "".join(self.lines)) else old  # else its sizes may be constants
+        counts = [math.prod(new if size == old else size for size in each.shape) for each in self.arguments]
+        new = new if max(counts, default=0) <= _MOST_ELEMENTS else old  # several axes may have that size
         changed = [
             each._replace(
                 shape=tuple(new if size == old else size for size in each.shape),

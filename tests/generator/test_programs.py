@@ -6,8 +6,10 @@ import pytest
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
+from tests.generator.arguments import Argument
 from tests.generator.hunt import examine
 from tests.generator.judging import Trial
+from tests.generator.programs import Program
 from tests.generator.writing import generate
 
 
@@ -24,3 +26,9 @@ def test_a_program_of_hypothesis_matches_numpy(random, turn):
     program, expected = generate(random)
     note(program)
     examine(Trial(program, expected), turn)
+
+
+def test_other_sizes_never_make_an_array_huge():
+    cube = Program(("return M",), (Argument("a0", (3, 3, 3), "float32"),), dict.fromkeys("MNK", 3), None, {}, 0)
+    sides = {cube.varied(Random(seed)).arguments[0].shape[0] for seed in range(300)}
+    assert len(sides) > 3 and max(sides) < 128
