@@ -56,6 +56,14 @@ def fits():
         (-0.35, 0.35),
         QUARTER_ULP,
     )
+    yield Fit(
+        "LOG1P",
+        "log1p(x) = x + x**2 * P(x), for 0 <= x <= 1",
+        lambda x: (mp.log1p(x) - x) / x**2,
+        lambda x: x * x / mp.log1p(x),
+        (0, 1),
+        {"float32": 2.0**-24},
+    )
     yield odd("ATANH", mp.atanh, 0.172)
     yield Fit(
         "ATANH_BEYOND_CUBE",

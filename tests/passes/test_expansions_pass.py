@@ -15,7 +15,7 @@ from rocroller.ir.facts import Facts
 from rocroller.ir.nodes import Buffer, Program, Role, parameter, parameters_like
 from rocroller.passes.context import Context
 from rocroller.passes.expansions import expand_elementwise
-from tests.passes.expansion_harness import BARE_TARGET, WorstHardware, is_primitive, samples
+from tests.passes.expansion_harness import BARE_TARGET, WorstHardware, is_primitive, samples, ulp_errors
 from tests.passes.test_expansions_functions import assert_reduced_accuracy
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -203,3 +203,14 @@ def test_the_host_inverts_a_divisor_that_it_knows(divisor, on_host):
 def test_a_program_of_primitives_is_left_alone():
     program = program_of(lambda s, x: s.multiply(x, x))
     assert expand(program) is program
+
+
+def test_softplus_takes_a_short_logarithm_and_keeps_its_accuracy():
+    program = expand(program_of(lambda s, x: s.log1p(s.exp(s.negative(s.absolute(x)))), stored=float32))
+    assert instructions(program).total() <= 30
+    exact = np.log1p(np.exp(-abs(X.astype(np.longdouble))))
+    machine, (load, *body, store) = WorstHardware(), program.body.body
+    machine.values[load] = X
+    for node in body:
+        machine.step(node)
+    assert ulp_errors(machine.values[store.args[0]], exact).max() <= 4

@@ -87,6 +87,15 @@ def _stays(node: Node, target: Target) -> bool:
     return (op, last) in target.primitives and not may_improve and (first == last or op is ops.WHERE)
 
 
+def _is_softplus(node: Node) -> bool:
+    """Whether it is log1p(exp(-abs(x))), as losses and activations write it so that it cannot overflow."""
+    for name in ("log1p", "exp", "negative", "absolute"):
+        if node.op.name != name:
+            return False
+        (node,) = node.args
+    return True
+
+
 class _Expander(Rewriter):
     def __init__(self, program: Program, nodes: list[Node], context: Context) -> None:
         super().__init__()
@@ -116,6 +125,10 @@ class _Expander(Rewriter):
         self.line = old.line
         if old.op in _SUMS and (fused := self.fused_sum(old, Site(self, target, old.shape, is_host))) is not None:
             new = fused.node
+        elif _is_softplus(old):
+            from rocroller.passes.expansions.logarithms import log1p_of_fraction
+
+            new = log1p_of_fraction(Site(self, target, old.shape, is_host).value(self.new[old.args[0]])).node
         else:
             args = [self.new[arg] for arg in old.args]
             new = lower_elementwise(self, old.op, args, old.dtype, target, self.accuracy(old), is_host)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from rocroller.ir import ops
 from rocroller.ir.dtypes import DType, float32, float64, int32
 from rocroller.passes.expansions.coefficients import ERF, ERFC, EXPM1, LN2, LOG2_E, SINH, TANH
 from rocroller.passes.expansions.floats import FORMATS, head_and_tail, odd_series, polynomial, power_of_two, scaled
@@ -54,6 +55,18 @@ def precise_exp(x: Value, tail: Value | None = None, halved: bool = False) -> Va
     return scaled(1 + _small_expm1(rest), n - 1 if halved else n)
 
 
+def decay(x: Value) -> Value:
+    """exp(-abs(x)) within about 1 ULP. In float32 it needs to be clipped and scaled on one side only."""
+    if x.dtype == float64:
+        return precise_exp(-abs(x))
+    size, (head, tail) = minimum(abs(x), _octaves(float32) * LN2[0]), head_and_tail(LN2, x)
+    zero = FORMATS[float32].rounder + 127 + 64
+    biased = fma(size, -LOG2_E[0], zero)
+    n = biased - zero
+    small, scale = _small_expm1(fma(n, -tail, fma(n, -head, -size))), (biased.unsigned << 23).view(float32)
+    return fma(small, scale, scale) * 2.0**-64
+
+
 def precise_exp2(x: Value) -> Value:
     x = _clipped(x, -_octaves(x.dtype), _octaves(x.dtype))
     n = rint(x)
@@ -64,6 +77,8 @@ def precise_exp2(x: Value) -> Value:
 def _exp(x: Value) -> Value:
     if x.dtype == float64:
         return precise_exp(x)
+    if (negated := x.operands_of(ops.NEGATIVE)) and (inner := negated[0].operands_of(ops.ABSOLUTE)):
+        return decay(inner[0])  # which a sigmoid beside it shares
     # Only n is clipped: what is then left for the hardware overflows, underflows or is NaN as it should.
     head, tail = head_and_tail(LOG2_E, x)
     zero = FORMATS[float32].rounder + 127
@@ -119,8 +134,13 @@ def _tanh(x: Value) -> Value:
 
 @TABLE.of("sigmoid")
 def _sigmoid(x: Value) -> Value:
-    decay = precise_exp(-abs(x))
-    return where(x < 0, decay, 1) / (1 + decay)
+    small = decay(x)
+    top, bottom = where(x < 0, small, 1), 1 + small
+    if x.dtype == float64:
+        return top / bottom
+    inverse = native_reciprocal(bottom)  # of a number from 1 to 2, so the quotient needs no scaling
+    estimate = top * inverse
+    return fma(fma(estimate, -bottom, top), inverse, estimate)
 
 
 @TABLE.of("erf")

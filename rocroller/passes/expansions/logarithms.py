@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from rocroller.ir.dtypes import float32
-from rocroller.passes.expansions.coefficients import ATANH, LN2, LOG2_E, LOG10_2, LOG10_E
-from rocroller.passes.expansions.exponentials import precise_exp, precise_exp2
+from rocroller.passes.expansions.coefficients import ATANH, LN2, LOG1P, LOG2_E, LOG10_2, LOG10_E
+from rocroller.passes.expansions.exponentials import decay, precise_exp2
 from rocroller.passes.expansions.floats import head_and_tail, polynomial, power_of_two, split, split_normal
 from rocroller.passes.expansions.values import Table, Value, copysign, fma, fmax, native_reciprocal, sqrt, where
 
@@ -19,8 +19,8 @@ TABLE = Table(
     log=lambda x: _logarithm(x, _ONE, LN2),
     log2=lambda x: _logarithm(x, LOG2_E, _ONE),
     log10=lambda x: _logarithm(x, LOG10_E, LOG10_2),
-    logaddexp=lambda x, y: _log_of_sum(x, y, precise_exp, 1),
-    logaddexp2=lambda x, y: _log_of_sum(x, y, precise_exp2, LOG2_E[0]),
+    logaddexp=lambda x, y: _log_of_sum(x, y, decay, 1),
+    logaddexp2=lambda x, y: _log_of_sum(x, y, lambda gap: precise_exp2(-abs(gap)), LOG2_E[0]),
 )
 
 
@@ -58,9 +58,14 @@ def _log1p(x: Value) -> Value:
     return where(x == 0, x, with_special_logarithms(total, _from_parts(f, exponent, _ONE, LN2)))
 
 
-def _log_of_sum(x: Value, y: Value, exponential: Callable[[Value], Value], log_e: float) -> Value:
-    gap = where(x == y, 0, abs(x - y))  # for equal infinities
-    return fma(_log1p(exponential(-gap)), log_e, fmax(x, y))
+def log1p_of_fraction(x: Value) -> Value:
+    """For x from 0 to 1, or NaN."""
+    return fma(x * x, polynomial(x, LOG1P[float32]), x) if x.dtype == float32 else _log1p(x)
+
+
+def _log_of_sum(x: Value, y: Value, fading: Callable[[Value], Value], log_e: float) -> Value:
+    gap = where(x == y, 0, x - y)  # for equal infinities
+    return fma(log1p_of_fraction(fading(gap)), log_e, fmax(x, y))
 
 
 def _log1p_unless_huge(x: Value, moderate: Value) -> Value:
