@@ -169,8 +169,15 @@ class Indices:
         return (
             self.facts.holds(is_dense, f"{buffer.label} is contiguous, in whole vectors")
             and self.is_aligned(buffer, width)
-            and not Aliasing(self.facts).may_overlap_any(buffer, written_by(self.nodes[:1]))
+            and self.is_only_read(buffer)
         )
+
+    def is_only_read(self, buffer: Buffer) -> bool:
+        return not Aliasing(self.facts).may_overlap_any(buffer, self._written)
+
+    @cached_property
+    def _written(self) -> list[Buffer]:
+        return written_by(self.nodes[:1])
 
     def is_ragged_span(self, access: Node) -> bool:
         """Whether an access is to one stretch of an aligned buffer, which it cannot move as vectors."""

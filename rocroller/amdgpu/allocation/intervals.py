@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 from rocroller.amdgpu.isa.rows import Unit
@@ -21,6 +22,7 @@ class Intervals:
         starts = {word: 0 for group in entry for word in group}
         ends = dict.fromkeys(starts, 1)
         firsts: dict[Block, int] = {}
+        loads: list[tuple[int, Sequence[Word]]] = []
         at = 1  # place 0 is the hardware's
         for block in blocks:
             firsts[block] = at
@@ -35,10 +37,15 @@ class Intervals:
                         for member in group:
                             starts[member], ends[member] = at, at + 1
                     ends[word] = at + 1
+                if op.row.unit is Unit.VMEM and len(op.writes) > 1:
+                    loads.append((at, op.writes))
                 at += 1
             if block.target in firsts:
                 head = firsts[block.target]
                 ends.update({word: at for word, end in ends.items() if head <= end < at and starts[word] < head})
+        for start, words in loads:  # to reuse a word that nothing reads, an instruction would have to wait for the load
+            arrived = min((ends[word] for word in words if ends[word] > start + 1), default=start + 1)
+            ends.update({word: arrived for word in words if ends[word] == start + 1})
         self.groups, self.starts, self.ends, self.firsts = groups, starts, ends, firsts
         self.length = at + max(_GRACE) + 1
 

@@ -169,8 +169,25 @@ def _result(s: Selector, node: Node, place: _Place) -> Value:
     return s.new("v", count) if place.mask == TRUE else s.copy("v", (0,) * count)
 
 
+def _scalar_load(s: Selector, node: Node) -> Value | None:
+    """Words that a whole wave wants and that nothing writes can come through the scalar cache."""
+    uniform, varying, active = s.operands(node)
+    if "is_constant" not in node.attrs or active != TRUE or node.args[1].dtype.itemsize != 4 or _bytes_of(node) < 4:
+        return None
+    if not is_scalar(uniform) or not is_scalar(varying):
+        return None
+    offset = 0
+    for part in (uniform, varying, node.attrs["immediate"]):
+        offset = s.once(word_op, ops.ADD, offset, part) if offset != 0 != part else offset or part
+    result, base = s.new("s", word_count(node)), s.held("s", s.address(node.attrs["buffer"]))
+    s.emit(f"s_load_{_GLOBAL_SIZES[_bytes_of(node)]}", (result, base, s.held("s", offset)))
+    return result
+
+
 @rule(ops.GLOBAL_LOAD)
 def _global_load(s: Selector, node: Node) -> Value:
+    if (words := _scalar_load(s, node)) is not None:
+        return words
     place, size = _place(s, node), _bytes_of(node)
     result = _result(s, node, place)
     extension = "" if size >= 4 else "s" if node.dtype in dtypes.SIGNED else "u"

@@ -51,6 +51,8 @@ def _where(b: LaneBuilder, args: Args, dtype: DType, attrs: dict[str, Any]) -> N
     condition, if_true, if_false = args
     if condition.op is ops.CONSTANT:
         return if_true if condition.attrs["value"] else if_false
+    if if_true.op is ops.WHERE and if_true.args[0] is condition:  # as when a masked load is padded
+        return b.compute(ops.WHERE, condition, if_true.args[1], if_false)
     if condition.op is ops.INVERT:
         condition, if_true, if_false = condition.args[0], if_false, if_true
     if condition.op is ops.LESS and dtype in _WORDS and condition.args in ((if_true, if_false), (if_false, if_true)):

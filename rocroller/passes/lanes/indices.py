@@ -62,6 +62,7 @@ class IndexLowering:
         self._coordinates: dict[Expr, Var] = {}
         self._memo: dict[tuple[Index, DType], Node] = {}
         self.vectors: dict[tuple[Buffer, Index, Node], list[Node]] = {}  # already loaded, by offset and mask
+        self.loads: dict[object, Node] = {}  # likewise, by their operands
         workgroup, workitem = Var("workgroup", 0, 2**31 - 2), Var("workitem", 0, team.workgroup - 1)
         self.variables[workgroup] = builder.emit(ops.WORKGROUP_ID, (), int32)
         self.variables[workitem] = builder.emit(ops.WORKITEM_ID, (), int32)
@@ -70,7 +71,7 @@ class IndexLowering:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        tables: list[dict[Any, Any]] = [self._memo, self._coordinates, self.vectors]
+        tables: list[dict[Any, Any]] = [self._memo, self._coordinates, self.vectors, self.loads]
         counts, variable = [len(table) for table in tables], self.loop_variable
         yield
         self.loop_variable = variable

@@ -107,8 +107,12 @@ class MemoryLowering:
         b, buffer = self.b, node.attrs["buffer"]
         attrs: dict[str, Any] = {"buffer": buffer, "immediate": immediate}
         if node.op is ops.LOAD:
-            loaded = b.emit(ops.GLOBAL_LOAD, address, *joined_type(buffer.dtype, width), **attrs)
-            return split(b, loaded, buffer.dtype, width)
+            if node.is_single and self.index.indices.is_only_read(buffer):
+                attrs["is_constant"] = True
+            loads, key = self.index.loads, (buffer, address, immediate, width)
+            if key not in loads or not self.index.indices.is_only_read(buffer):  # two tiles may share elements
+                loads[key] = b.emit(ops.GLOBAL_LOAD, address, *joined_type(buffer.dtype, width), **attrs)
+            return split(b, loads[key], buffer.dtype, width)
         if node.op is ops.STORE:
             b.emit(ops.GLOBAL_STORE, (*address, join(b, values[0])), contended=len(node.args) > 1, **attrs)
             return []
@@ -230,7 +234,7 @@ class MemoryLowering:
             last = b.constant(prod(shape) - 1, dtypes.uint32)
             place = b.bitcast(b.compute(ops.MINIMUM, b.bitcast(place, dtypes.uint32), last), int32)
             address = b.compute(ops.MULTIPLY, place, b.constant(itemsize, int32))
-            attrs = {"immediate": copy.attrs["address"], "instruction": None}
+            attrs: dict[str, Any] = {"immediate": copy.attrs["address"], "instruction": None}
             return split(b, b.emit(ops.SHARED_LOAD, (address,), *joined_type(copy.dtype, 1), **attrs), copy.dtype, 1)[0]
 
         return list(map(element, *index))

@@ -82,7 +82,7 @@ class TileLowering:
         if not isinstance(value := node.attrs["value"], expr.Expr):
             return [self.b.constant(bool(value) if node.dtype == bool_ else value, node.dtype)] * len(frame.offsets)
         if node.dtype == bool_ and not self.index.is_host(value):
-            return self.index.conditions(value, frame)
+            return self.memory.masks(value, frame)
         each = frame.each(value)
         lowered = {x: self.index.number(x, node.dtype) for x in dict.fromkeys(each)}
         return [lowered[x] for x in each]

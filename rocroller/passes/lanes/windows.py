@@ -55,9 +55,13 @@ def from_aligned_vectors(load: Node, layout: Layout, memory: MemoryLowering) -> 
     kept = memory.masks(expr.all_of([load.attrs["when"], runs_are_whole or is_real]), frame)
     wanted, size = memory.masks(is_real, frame._replace(offsets=firsts)), expr.product(buffer.shape)
 
+    is_inside = runs_are_whole and load.attrs["when"] == 1  # as each element that is wanted is
+
     def vector(start: Index, is_wanted: Node) -> Tile:
         if (key := (buffer, start, is_wanted)) not in index.vectors:
-            inside = index.value(expr.all_of([expr.at_most(0, start), expr.less(start, size)]), bool_)
+            inside = index.value(
+                1 if is_inside else expr.all_of([expr.at_most(0, start), expr.less(start, size)]), bool_
+            )
             *address, immediate = memory.address(load, start * buffer.dtype.itemsize, None)
             active = b.pure(ops.AND, (is_wanted, inside), bool_)
             index.vectors[key] = memory.move(load, (*address, active), immediate, [], width)
