@@ -67,8 +67,10 @@ def _hoist_invariants(region: Region) -> None:
             )
 
 
-def _reduced(combine: _Combine, nodes: Sequence[Node], axes: tuple[int, ...], identity: Any) -> Sequence[Node]:
-    return current().reduce(nodes, tuple(sorted(axes)), _region(combine, nodes), identity) if axes else nodes
+def _reduced(
+    combine: _Combine, nodes: Sequence[Node], axes: tuple[int, ...], identity: Any, **hints: Any
+) -> Sequence[Node]:
+    return current().reduce(nodes, tuple(sorted(axes)), _region(combine, nodes), identity, **hints) if axes else nodes
 
 
 def _scanned(combine: _Combine, nodes: Sequence[Node], axis: int, identity: Any) -> Sequence[Node]:
@@ -218,7 +220,8 @@ def _place_of(beats: np.ufunc, name: str) -> Callable[..., Tensor]:
             dtypes.int32 if narrow else dtypes.int64,
         )
         identity = limits_of(kind)[beats is np.less], limits_of(counter)[1]
-        _, found = _reduced(combine, [values.read(x, kind), trace.number(place, counter, x.dims)], axes, identity)
+        pairs = values.read(x, kind), trace.number(place, counter, x.dims)
+        _, found = _reduced(combine, pairs, axes, identity, best="minimum" if beats is np.less else "maximum")
         return _with_axes(values.from_node(trace.cast(found, dtypes.int64)), axes, keepdims)
 
     return find

@@ -29,6 +29,7 @@ _CHUNK = 1 << _CHUNK_BITS
 _ROW_CLASSES = (16, 64, 256, _CHUNK)  # few, since each is a compile of its own
 _TREE_LEVELS = (4, 8, 10, 12)  # likewise
 _COPIES_OF_BINS, _SHARING_BINS = 128, 1024  # and how many adjacent values are counted in one copy
+_MANY = 1 << 22  # elements, which fill any GPU even in large tiles
 _SMALLEST_GROUP = 4  # of elements that one key stands for, while the groups that hold a row's best are found
 _MOST_PICKED = 8  # up to this many least keys, reductions for each are cheaper than a sort
 
@@ -118,7 +119,8 @@ def _picked(keys: Any, axis: int, count: int) -> Any:
     words = (keys >> 32).astype(dtypes.int32), keys.astype(dtypes.uint32)
     greatest = [word.dtype.type(limits_of(word.dtype)[1]) for word in words]
     shape = [values.for_user(n) for n in sizes.replaced(keys.dims, axis, count)]
-    (high, low), found = words, [creation.full(shape, each, each.dtype) for each in greatest]
+    high, low = words
+    found: list[Any] = [creation.full(shape, each, each.dtype) for each in greatest]
     for place in range(count):
         best = high.min(axis, keepdims=True, initial=greatest[0])
         tag = np.min(np.where(high == best, low, greatest[1]), axis, keepdims=True, initial=greatest[1])
@@ -134,7 +136,15 @@ def _picked(keys: Any, axis: int, count: int) -> Any:
 def _by_chunks(sources: Keys, outputs: Keys, chunk: int, count: int | None, work: Callable[[Keys, Span], Keys]) -> None:
     """Store what `work` makes of each chunk of each row: as many elements, or `count`."""
     dims = sources[0].dims
-    for *rows, along in control.spans_of_grid(dims, ((1,) * len(dims) + (_CHUNK // chunk, chunk))[-len(dims) :]):
+    height = _CHUNK // chunk
+    if (
+        count
+        and count <= _MOST_PICKED
+        and chunk < _CHUNK
+        and sizes.decide(expr.less(_MANY, expr.product(dims)), "there are many rows")
+    ):
+        height *= 4  # so that fewer lanes share a row, and each reduction takes fewer shuffles
+    for *rows, along in control.spans_of_grid(dims, ((1,) * len(dims) + (height, chunk))[-len(dims) :]):
         results = work([source[(*rows, along)] for source in sources], along)
         target = along if count is None else Span(along.first // chunk * count, count, count)
         for output, result in zip(outputs, results, strict=True):

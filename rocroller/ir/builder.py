@@ -101,11 +101,16 @@ class Builder:
         return self.nest(ops.LOOP, initial, [region], parameters_like(initial), **attrs, **hints)
 
     def reduce(
-        self, values: Sequence[Node], axes: tuple[int, ...], combine: Region, identity: tuple[float, ...] | None
+        self,
+        values: Sequence[Node],
+        axes: tuple[int, ...],
+        combine: Region,
+        identity: tuple[float, ...] | None,
+        **hints: Any,
     ) -> tuple[Node, ...]:
         shape = tuple(size for axis, size in enumerate(values[0].shape) if axis not in axes)
         results = [parameter(value.dtype, shape) for value in values]
-        return self.nest(ops.REDUCE, values, [combine], results, axes=axes, identity=identity)
+        return self.nest(ops.REDUCE, values, [combine], results, axes=axes, identity=identity, **hints)
 
 
 class Rewriter(Builder):

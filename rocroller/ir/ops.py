@@ -175,6 +175,7 @@ DOT = _declare("dot")  # (a, b, c): a @ b + c, in c's type; all three have the s
 
 # Both take n values of one shape, and give n `results`. Their region combines two tuples of scalars into one.
 # `identity` is a tuple of numbers, or None; with one, the combination is commutative and an axis may be empty.
+# A REDUCE with `best`, "maximum" or "minimum", takes values and places, and finds the first NaN or the first best.
 REDUCE = _declare("reduce", attributes="axes identity")  # the results lack the axes, which are taken in C order
 SCAN = _declare("scan", attributes="axis identity")  # inclusive
 
@@ -235,6 +236,7 @@ SHUFFLE = _declare("shuffle")  # (32-bit scalar, int32 lane of the wave): that l
 # They move a scalar, or 2 or 4 words, naturally aligned. A global address is the buffer's, plus two operands, plus
 # `immediate`, all in bytes. The first operand is the same in a whole workgroup. Either both are int64; or both are
 # int32, and in an active lane no part is negative and the access ends below 2**31.
+# A load that `is_constant` reads what its kernel does not write.
 GLOBAL_LOAD = _declare("global_load", Effect.READS, "buffer immediate")  # (uniform, varying, active): else zero
 # A store that is `contended` may meet those of other workgroups at an address, where any one of them wins.
 GLOBAL_STORE = _declare("global_store", Effect.WRITES, "buffer immediate")  # (uniform, varying, active, value)

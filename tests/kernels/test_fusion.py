@@ -97,7 +97,7 @@ PASSES = {  # a function, its arguments, and the launches and loads that it take
     "check beside an unrolled gather": (lambda x, i: x[i].sum(1), [ROWS, PAIRS], 1, 16),
     "one element of a computed row": (lambda x, i: np.take_along_axis(softmax(x), i, 1), [ROWS, INDICES], 1, 2),
     "a long row's variance": (variance_and_sum, [LONG, LONG], 2, 2),
-    "a loss over long rows": (log_likelihood, [LONG, rr.spec((2048, 1), rr.int64)], 2, 6),
+    "a loss over long rows": (log_likelihood, [LONG, rr.spec((2048, 1), rr.int64)], 2, 7),  # one for a ragged end
     "nested reductions": (lambda x: (x[:, None] * x).sum(2).max(1), [rr.spec((200, 3), rr.float32)], 1, 6),
 }
 
@@ -191,3 +191,72 @@ def test_many_values_are_counted_in_copies_of_their_bins(device):
     np.testing.assert_array_equal(
         rr.kernel(lambda x: np.bincount(x, minlength=11))(values), np.bincount(values, None, 11)
     )
+
+
+def _straight(function, *specs):
+    return "loop(" not in rr.kernel(function).compile(*specs, target="gfx942").ir(after="fuse")
+
+
+def test_small_sums_and_shallow_products_need_no_loops():
+    assert _straight(lambda x: x / x.sum(), rr.spec(100_000, rr.float32))
+    assert _straight(lambda a, b: a @ b, *[rr.spec((512, 16, 16), rr.float16)] * 2)
+    assert not _straight(lambda x: x / x.sum(), rr.spec(1 << 24, rr.float32))
+
+
+@pytest.mark.parametrize("length", [1024, 1100])
+def test_whole_tiles_of_a_large_reduction_have_a_loop_of_their_own(length, monkeypatch):
+    for limit in ("fusion.axes._LARGE_PER_UNIT", "fusion.axes._LIGHT_WORK", "tiling._BRIEF_PER_UNIT"):
+        monkeypatch.setattr(f"rocroller.passes.{limit}", 0)
+
+    def pull(x, y):
+        apart = x[:, None] - y
+        return (apart * np.maximum((apart * apart).sum(2, keepdims=True), 3)).sum(1)
+
+    generator = np.random.default_rng(0)
+    x, y = (generator.integers(-3, 4, (n, 3)).astype(np.float32) for n in (6, 2 * length))
+    compiled = rr.kernel(pull).compile(x, y, target="gfx942")
+    assert "fills_gpu" in compiled.ir(after="fuse")
+    with rr.device("emulator:gfx942"):
+        np.testing.assert_array_equal(compiled(x, y), pull(x, y))
+
+
+def test_a_gather_from_a_tile_reads_each_element_once(device):
+    @rr.kernel
+    def shuffled(x, rows, columns, out):
+        for m in rr.grid(out.shape[0], 64):
+            out[m] = (2 * x[:, :])[rows[m], columns[m]]
+
+    generator = np.random.default_rng(0)
+    x, out = generator.integers(100, size=(7, 37)).astype(np.int16), np.zeros(70, np.int16)
+    rows, columns = (generator.integers(-size, size, 70) for size in x.shape)
+    shuffled(x, rows, columns, out)
+    np.testing.assert_array_equal(out, 2 * x[rows, columns])
+    assert "reduce(" not in shuffled.compile(x, rows, columns, out, target="gfx942").ir(after="fuse")
+    columns[3] = 37
+    with pytest.raises(IndexError, match="axis 1"):
+        shuffled(x, rows, columns, out)
+
+
+@pytest.mark.parametrize("length", [0, 15, 16, 1023, 4096])
+def test_searches_on_either_side_of_each_size_of_tree(length):
+    table = np.sort(np.random.default_rng(0).integers(50, size=length).astype(np.float32))
+    table[-2:] = np.nan
+    x = np.float32([*range(-1, 52), np.inf, np.nan])
+    search = rr.kernel(lambda table, x: (np.searchsorted(table, x), np.searchsorted(table, x, "right")))
+    with rr.device("emulator:gfx942"):
+        np.testing.assert_array_equal(search(table, x), [table.searchsorted(x), table.searchsorted(x, "right")])
+
+
+def test_a_scalar_that_the_kernel_also_writes_is_read_again(device):
+    @rr.kernel
+    def step(state, seen, out):
+        for _ in rr.grid(1, 1):
+            before = seen[0]
+            state[0] = before + 1
+            out[0] = seen[0] * 10 + before
+
+    state, out = np.int32([3]), np.int32([0])
+    step(state, np.int32([3]), out)
+    assert out[0] == 33
+    step(state, state, out)
+    assert out[0] == 54

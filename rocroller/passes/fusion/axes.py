@@ -23,10 +23,13 @@ _LOOP_BYTES, _MOST_CROWDING = 8, 4  # loaded and carried for each element of tha
 _LINE_BYTES = 128
 _LARGE_PER_UNIT = 1 << 16  # with so many, a row's padding costs more than compiling for more classes of length
 _COLUMNS = 128  # side by side, where a reduction runs across rows
+_OUTER_ROWS = 4  # times the usual number in a tile, where they share all that they load
 _SHORT_ROW = 64
 _COMBINED_COLUMNS = 16
 _PARTS = (8, 256, 2048)  # of a split row, that are combined at a time
 _FEW_PER_UNIT, _WORKGROUPS_PER_UNIT = 6, 16  # workgroups: a reduction with fewer is split, and aims for so many
+_LIGHT_WORK = 12  # operations for each element, which take less time than loading it even with masks
+_TINY, _TINY_ROWS = 4, 4  # elements such as a point's coordinates, and how many such rows share a tile's loads
 _SHALLOW = (16, 32)  # depths of products that would leave much of the usual tile empty
 
 
@@ -41,6 +44,7 @@ class Tiling:
     is_brief: bool = False  # there is too little work to fill the GPU
     parts_at_once: int = 1
     has_few_parts: bool = False  # no more than that
+    peeled: int | None = None  # a looped axis whose whole tiles are reduced by a loop of their own, without masks
     once: set[int] = field(default_factory=set)  # looped axes of which a workgroup has at most one tile
     least: dict[int, int] = field(default_factory=dict)  # the lengths that some axes of one tile are known to have
     combining: Tiling | None = None  # of the kernel that combines the parts, if it differs
@@ -65,11 +69,13 @@ class _Streaming:
         self.kernel, self.context, self.fastest = kernel, context, _contiguous_axes(kernel)
         self.rows = self.fastest_first(kernel.stored if kernel.rows is None else kernel.rows)
         self.across = bool(kernel.inner and self.fastest) and self.fastest[0] in self.rows  # as in sums of columns
+        self.is_of_points = self.across and len(self.rows) > 1 and expr.highest(kernel.extents[self.rows[0]]) <= _TINY
         self.result, axes = Tiling({}, self.rows[::-1]), {*self.rows, *kernel.inner}
         accesses = [term for term in kernel.terms if "buffer" in term.attrs]
         full = [term for term in accesses if _axes_touched(kernel, term) >= axes]  # broadcast ones cost little
         self.widest = max(term.attrs["buffer"].dtype.itemsize for term in full or accesses)
         self.loaded = sum(term.attrs["buffer"].dtype.itemsize for term in full if term.op is ops.LOAD)
+        self.is_outer = not self.loaded and bool(kernel.reads)  # all that it loads is broadcast
         elements, units = expr.product(kernel.extents[axis] for axis in axes), context.target.compute_units
         self.is_small = tiling.is_brief(elements, context)
         self.is_large = not self.is_small and not tiling.at_most(elements, _LARGE_PER_UNIT * units, context)
@@ -108,23 +114,29 @@ class _Streaming:
         """Decide whether the reduced axes stay in registers. Gives the number of rows in a tile."""
         context, result = self.context, self.result
         limit = longest_resident(self.across, _would_read_twice(self.kernel), context)
+        fewest, most = (32, _COLUMNS) if self.across else (1, 1)
+        if self.is_of_points:  # there are too few columns for lanes to go across them
+            limit, fewest, most = limit * _TINY, _TINY, _TINY * _TINY_ROWS
         if limit > tiling.LONGEST_RESIDENT_ROW:  # the registers that would hold one or two rows of words
             limit //= tiling.next_power_of_two(min(self.loaded // 4 - 1, _MOST_CROWDING))
         if (resident := _whole_axes(self.kernel, limit, self.is_large, context)) is None:
             result.looped = self.kernel.inner
-            return tiling.shrunk(_COLUMNS, context) if self.across else 1
+            return tiling.shrunk(most, context)
         (result.sizes, result.least), result.may_cluster = resident, limit > tiling.LONGEST_RESIDENT_ROW
-        count = 2 * self.budget // prod(result.sizes.values())
-        return max(tiling.next_power_of_two(count), tiling.shrunk(32, context) if self.across else 1)
+        count = 2 * self.budget * (1 + (self.is_large and self.is_outer)) // prod(result.sizes.values())
+        return max(tiling.next_power_of_two(count), tiling.shrunk(fewest, context))
 
     def shorten_rows(self) -> None:
         """A squarer tile may reach less far past the end, and where all operands are broadcast it loads fewer."""
         (first, *others), sizes = self.rows, self.result.sizes
-        is_outer = not self.loaded and bool(self.kernel.reads)
+        is_outer = self.is_outer
         length = min(sizes[first], _COLUMNS) if is_outer else sizes[first]
         length = _snug(self.kernel.extents[first], length, _LINE_BYTES // self.widest, self.context)
         if length != sizes[first]:
-            budget, sizes[first] = tiling.next_power_of_two(prod(sizes.values())) * (1 + is_outer), length
+            budget, sizes[first] = (
+                tiling.next_power_of_two(prod(sizes.values())) * (_OUTER_ROWS if is_outer else 1),
+                length,
+            )
             self.share(others, budget // length)
 
     def fits_one_tile(self, axis: int) -> bool:
@@ -141,6 +153,8 @@ class _Streaming:
         result.sizes |= dict.fromkeys(kernel.inner, 1)
         self.share(kernel.inner[-1:] if in_order else self.fastest_first(kernel.inner), budget)
         result.split = _split(kernel, result, in_order, context)
+        if self.is_large and not in_order and _arithmetic(kernel) > _LIGHT_WORK:
+            result.peeled = kernel.inner[-1]
         if not result.split:
             return
         axis, length = result.split
@@ -159,6 +173,13 @@ class _Streaming:
 def _surely_within(extent: Index, size: int, context: Context) -> bool:
     facts = context.facts
     return facts.is_host(extent) and facts.holds(expr.at_most(extent, size), f"{extent} is at most {size}")
+
+
+def _arithmetic(kernel: Fused) -> int:
+    """About how many operations the kernel makes of each element."""
+    combining = (x for term in kernel.terms if term.op is ops.REDUCE for x in term.node.regions[0].body)
+    along = (term for term in kernel.terms if set(kernel.axes_in(term.index)) & set(kernel.inner))
+    return sum(bool(x.op.arity) for x in combining) + sum(bool(x.op.arity) for x in along)
 
 
 def _axes_touched(kernel: Fused, access: Term) -> set[int]:

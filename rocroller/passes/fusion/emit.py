@@ -117,8 +117,8 @@ class Emitter:
         before = [value for term in scans for value in self.scanned_before(term)]
         step = self.tiling.sizes[axis]
 
-        def trip(variable: Index, *carried: Node) -> Values:
-            self.spans[axis] = first + variable, tile_size(variable, stop, step)
+        def trip(first: Index, stop: Index | None, variable: Index, *carried: Node) -> Values:
+            self.spans[axis] = first + variable, step if stop is None else tile_size(variable, stop, step)
             self.values = self.values.new_child()
             rest = iter(carried[len(initial) :])
             self.scanned |= {term: [next(rest) for _ in term.operands] for term in scans}
@@ -127,14 +127,20 @@ class Emitter:
             del self.spans[axis]
             return [*results, *(value for term in scans for value in self.scanned.pop(term))]
 
-        return self.repeat(stop, step, [*initial, *before], trip, axis in self.tiling.once)[: len(initial)]
+        carried: Values = [*initial, *before]
+        if initial and axis == self.tiling.peeled:
+            whole = stop // step * step
+            carried = self.repeat(whole, step, carried, partial(trip, first, None), is_once=False)
+            first, stop = first + whole, stop - whole  # type: ignore[assignment]
+        return self.repeat(stop, step, carried, partial(trip, first, stop), axis in self.tiling.once)[: len(initial)]
 
     def repeat(self, stop: Index, step: int, initial: Values, trip: Callable[..., Values], is_once: bool) -> Values:
         """A loop; or its one trip alone, whose loads can then start with those around it."""
         if is_once:
             return trip(0, *initial)
         variable = self.surroundings.variable()
-        return self.b.loop(variable, stop, step, initial, partial(trip, variable))
+        hints = {} if self.tiling.peeled is None else {"fills_gpu": True}  # so Stream-K has nothing to gain
+        return self.b.loop(variable, stop, step, initial, partial(trip, variable), **hints)
 
     def cone(self, terms: Sequence[Term], is_leaf: Callable[[Term], bool]) -> Iterator[Term]:
         """The terms that have no value yet and that these need, operands first."""
@@ -233,6 +239,8 @@ class Emitter:
         def padded(x: Node, neutral: Node) -> Node:
             at = expr.positions(len(whole))
             is_real = expr.all_of(expr.less(p, n) for p, n, own in zip(at, x.shape, whole, strict=True) if n != own)
+            if is_real == 1:
+                return x
             wide = self.b.view(x, whole, at, is_real)
             return self.b.apply(ops.WHERE, self.b.number(is_real, bool_, whole), wide, neutral)
 
@@ -269,7 +277,9 @@ class Emitter:
         axes = tuple(self.axes.index(axis) for axis in self.kernel.inner)
         region = self.surroundings.localised(self.b, term.node.regions[0])
         rows = [axis for axis in self.axes if axis not in self.kernel.inner]
-        return [self.all_axes(x, rows) for x in self.b.reduce(values, axes, region, term.node.attrs["identity"])]
+        return [
+            self.all_axes(x, rows) for x in self.b.reduce(values, combine=region, **{**term.node.attrs, "axes": axes})
+        ]
 
     def identity(self, term: Term, shape: Shape | None = None) -> Values:
         numbers = term.node.attrs["identity"] or [0] * len(term.operands)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import product
-from math import inf, prod
+from math import inf, log, prod
 
 from rocroller.ir import expr, ops
-from rocroller.ir.builder import Rewriter
+from rocroller.ir.builder import Rewriter, substituting
 from rocroller.ir.dtypes import bool_, float32, float64
-from rocroller.ir.expr import Index
+from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Node, Program, Region, parameter
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.axes import longest_resident
@@ -27,7 +28,8 @@ def restate_reductions(program: Program, context: Context) -> Program:
     """Write short reductions out element by element, and take one pass for a long row's mean and variance, or for its
     maximum and sum of exponentials."""
     restater = _Restater(list(_outside_grids(program.body)), context)
-    return restater.run(program) if restater.reductions else program
+    program = restater.run(program) if restater.reductions else program
+    return substituting(restater.known).run(program) if restater.known else program
 
 
 def _outside_grids(region: Region) -> Iterator[Node]:
@@ -57,6 +59,7 @@ class _Restater(Rewriter):
             for arg in node.args:
                 self.users[arg].append(node)
         self.moments: dict[Node, Sequence[Node]] = {}  # for a sum of squared deviations: those of x and x * x
+        self.known: dict[Var, int] = {}  # the sizes that unrolling has specialised on
         self.taken: dict[Node, Sequence[Node]] = {}  # sums of exponentials that came with their maxima
 
     def visit(self, old: Node) -> None:
@@ -101,8 +104,10 @@ class _Restater(Rewriter):
             return None
         if not self.facts.holds(expr.at_most(extent, _MASKED_LENGTH), f"{reason} at most {_MASKED_LENGTH}"):
             return None
-        exact = (n for n in _EXACT_LENGTHS if self.facts.holds(expr.equal(extent, n), f"{reason} {n}"))
-        return [next(exact, _MASKED_LENGTH)]
+        exact = next((n for n in _EXACT_LENGTHS if self.facts.holds(expr.equal(extent, n), f"{reason} {n}")), None)
+        if exact and type(extent) is Var:
+            self.known[extent] = exact
+        return [exact or _MASKED_LENGTH]
 
     def unrolled(self, node: Node) -> Sequence[Node]:
         if (lengths := self.unrolled_lengths(node)) is None:
@@ -121,10 +126,13 @@ class _Restater(Rewriter):
             pairs = zip(values, node.attrs["identity"], strict=True)
             return [self.apply(ops.WHERE, self.number(when, bool_, shape), *pair) for pair in pairs]
 
-        total, *others = map(elements, product(*map(range, lengths)))
-        for other in others:
-            total = Spreader(self, shape).spread(region, [*total, *other])
-        return total
+        def combined(left: Sequence[Node], right: Sequence[Node]) -> Sequence[Node]:
+            return Spreader(self, shape).spread(region, [*left, *right])
+
+        items = list(map(elements, product(*map(range, lengths))))
+        if _is_sum(node) and len(items) > 4:  # so that a target can add two neighbours with one instruction
+            items = [reduce(combined, items[first::2]) for first in range(2)]
+        return reduce(combined, items)
 
     # Variances
 
@@ -181,9 +189,13 @@ class _Restater(Rewriter):
         return [peak]
 
     def rescaled(self, peak: Node, total: Node, other_peak: Node, other_total: Node) -> Sequence[Node]:
-        """Each total is relative to its peak. Where two infinite peaks give a NaN, fmin makes it 1."""
-        apply, gap = self.apply, self.apply(ops.SUBTRACT, peak, other_peak)
-        fade = apply(ops.FMIN, apply(ops.TABLE["exp"], apply(ops.NEGATIVE, apply(ops.ABSOLUTE, gap))), 1.0)
+        """Each total is relative to its peak. The exponential may flush to zero, since it is added to at least 1; and
+        fmin rids it of the NaN that two infinite peaks give."""
+        apply = self.apply
+        gap = apply(ops.FMIN, apply(ops.ABSOLUTE, apply(ops.SUBTRACT, peak, other_peak)), 100.0)
+        octaves = apply(ops.MULTIPLY, gap, -1 / log(2))
+        rough, lost = apply(ops.NATIVE_EXP2, octaves), apply(ops.FMA, octaves, -log(2), apply(ops.NEGATIVE, gap))
+        fade = apply(ops.FMA, rough, lost, rough)
         rises = apply(ops.LESS, peak, other_peak)
         lower, higher = apply(ops.WHERE, rises, total, other_total), apply(ops.WHERE, rises, other_total, total)
         return apply(ops.MAXIMUM, peak, other_peak), apply(ops.FMA, lower, fade, higher)

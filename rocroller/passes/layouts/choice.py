@@ -32,6 +32,8 @@ _MOST_PACKED = 4  # elements that it takes to fill whole bytes
 _LINE_BYTES = 128
 _LEAST_OPERAND_RUN = 4  # bytes that a lane loads of a product's small operand, even if other lanes load them too
 _TINY = 4  # elements along an axis, such as a point's coordinates
+_SHUFFLED_LANES = 16
+_MANY_REDUCTIONS = 8
 _SEVERAL = 2
 _SCANNED_RUN = 16  # adjacent elements in a lane, where combining costs more than the accesses lose
 _CHEAP = (
@@ -223,6 +225,13 @@ class LayoutChoice:
             and self.context.may_spend()
         )
 
+    def are_mostly_scalar_words(self, accesses: Sequence[Node], widths: Sequence[int]) -> bool:
+        """As in a stencil with odd rows: one vector load would leave the lanes of a store far apart."""
+        stores = [x for x in accesses if x.op is ops.STORE and x.attrs["buffer"].dtype.itemsize >= 4]
+        return 2 * widths.count(1) > len(widths) > _SEVERAL and any(
+            (axis := fastest_axis(x)) is not None and self.indices.widest(x, axis) == 1 for x in stores
+        )
+
     def dense_accesses(self, group: _Group) -> list[tuple[Node, Rate]]:
         """Those of packed forms of a group's tiles, which have at least one element for every few of the group's."""
         return [
@@ -258,6 +267,8 @@ class LayoutChoice:
         share = max(share, _LEAST_OPERAND_RUN * is_byte_operand)
         widths = [self.indices.widest(x, fastest, min(share, longest)) for x in accesses if fastest_axis(x) == fastest]
         run = max(widths, default=1)
+        if not self.schemes and self.are_mostly_scalar_words(accesses, widths):
+            run = 1
         for access, (up, down) in dense:
             if fastest_axis(access) == fastest:
                 # Packed bytes move as words at least; and as vectors, if nothing wider wants lanes side by side.
@@ -267,6 +278,11 @@ class LayoutChoice:
             run = max(run, min(share, _SCANNED_RUN, next_power_of_two(sizes[fastest])))
         is_atomic = any(x.op is ops.ATOMIC and fastest_axis(x) == fastest for x in accesses)  # they have no vectors
         runs = {fastest: 1 if is_atomic else run}
+        if not accesses and not dense and not self.schemes and len(set(reduced)) == 1 and len(sizes) == 2:
+            # A square block of pairs in each lane needs the fewest operands, and a few lanes reduce by shuffles alone.
+            lanes = next_power_of_two(sizes[reduced[0]]) >> share.bit_length() // 2
+            if 1 < lanes <= _SHUFFLED_LANES:
+                return blocked(sizes, self.threads, (reduced[0], 1 - reduced[0]), {}, lanes, lanes)
         if len(order) > 1 and sizes[order[1]] > 1 and accesses and not direct and not dense:
             return by_rows(sizes, self.threads, fastest, order[1])
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
@@ -274,6 +290,9 @@ class LayoutChoice:
             return in_pairs(blocked(sizes, self.threads, order, runs))
         if is_byte_operand:  # a load costs the cache as much for part of a line as for all of it
             return blocked(sizes, self.threads, order, runs, segment=_LINE_BYTES)
+        if not self.schemes and reduced.count(fastest) >= _MANY_REDUCTIONS:  # whose shuffles cost more than accesses
+            lanes = max(self.threads * sizes[fastest] // prod(sizes), _LINE_BYTES // VECTOR_BYTES)
+            return blocked(sizes, self.threads, order, runs, lanes)
         rows_fill_waves = not self.schemes and prod(sizes) // sizes[fastest] * self.target.wave >= self.threads
         return blocked(sizes, self.threads, order, runs, self.target.wave if rows_fill_waves else None)
 

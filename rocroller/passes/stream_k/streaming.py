@@ -59,6 +59,8 @@ def _choose(grid: Node, found: SumLoop, context: Context) -> Shares | None:
         return None
     if config.stream_k:
         return Shares.of_form(config.stream_k, tiles, trips, units)
+    if "fills_gpu" in found.loop.attrs:
+        return None
     if any(node.op.effect is ops.Effect.NESTED for node in found.before):  # each sharer would repeat it
         return None
     is_separable = bool(_separable(grid, found, context))
