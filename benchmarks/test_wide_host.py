@@ -1,5 +1,6 @@
 """What the thirty kernels cost the CPU: compiling, loading, and calls on the emulator through each interface."""
 
+import gc
 import statistics
 import time
 
@@ -42,8 +43,10 @@ def times_of(case, path):
 
 def test_thirty_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCROLLER_CACHE_DIR", "")
+    gc.freeze()  # or one compile in thirty would pay for a collection of all of torch's objects
     with rr.device("emulator:gfx942"):
         times = {case.name: times_of(case, tmp_path / case.name) for case in chosen_cases()}
+    gc.unfreeze()
     kinds = list(next(iter(times.values())))
     medians = {kind: statistics.median(row[kind] for row in times.values()) for kind in kinds}
     print(f"\n{'milliseconds':22}" + "".join(f"{kind:>14}" for kind in kinds))

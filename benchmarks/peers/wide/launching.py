@@ -88,10 +88,5 @@ def modelled_cycles(name, target, args):
             function(run := Modelling(target), *args, *choice)
         except Unsuitable:
             continue
-        except rr.KernelFault as fault:  # the emulator asks for wait states in longer runs of loads than LLVM does
-            if "could not be replayed" not in str(fault):
-                raise
-            print(f"The emulator refuses Triton's {name} at {choice}.")
-            continue
         cycles[choice] = run.cycles
     return cycles
