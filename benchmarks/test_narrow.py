@@ -21,10 +21,35 @@ PRODUCTS = {  # how an operand is read, its arrays, and Triton's name for its fo
 }
 
 
-def compile_product(name):
-    read, arrays, _ = PRODUCTS[name]
-    kernel = rr.kernel(lambda a, b: (read(*a) @ read(*b).T).astype(rr.bfloat16))
-    return kernel.compile(arrays, arrays, target="gfx950")
+def _packed(dtype, bits, scales=SCALES, block=32):
+    arrays = rr.spec((SIDE, SIDE * bits // 8), rr.uint8), scales
+    return lambda x, scales: rr.block_scale(rr.packed(x, dtype), scales, block), arrays
+
+
+ROW_SCALES, TILE_SCALES = (rr.spec((rows, SIDE // 128), rr.float32) for rows in (SIDE, SIDE // 128))
+OPERANDS = {
+    **{name: product[:2] for name, product in PRODUCTS.items()},
+    "MXFP6": _packed(rr.float6_e2m3fn, 6),
+    "fp8 by 128": (lambda x, scales: rr.block_scale(x, scales, 128), (FP8, ROW_SCALES)),
+    "fp8 by 128 x 128": (lambda x, scales: rr.block_scale(x, scales, (128, 128)), (FP8, TILE_SCALES)),
+    "bfloat16": (lambda x: x, (rr.spec((SIDE, SIDE), rr.bfloat16),)),
+    "int4 by 128": _packed(rr.int4, 4, ROW_SCALES, 128),
+}
+MIXTURES = [  # with the least matrix use
+    ("MXFP8", "MXFP4", 0.85),
+    ("MXFP8", "MXFP6", 0.85),
+    ("MXFP6", "MXFP6", 0.5),
+    ("MXFP6", "MXFP4", 0.55),
+    ("fp8 by 128", "fp8 by 128 x 128", 0.68),
+    ("fp8 by 128", "fp8 by 128", 0.5),
+    ("bfloat16", "int4 by 128", 0.45),
+]
+
+
+def compile_product(name, other=None):
+    (read_a, a), (read_b, b) = OPERANDS[name], OPERANDS[other or name]
+    kernel = rr.kernel(lambda a, b: (read_a(*a) @ read_b(*b).T).astype(rr.bfloat16))
+    return kernel.compile(a, b, target="gfx950")
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -40,6 +65,16 @@ def test_modelled_rate(benchmark, name):
     assert not any(kernel.spills for kernel in compiled.kernels)
     assert ours.matrix_utilization >= max(LEAST_UTILIZATION, utilization)
     assert ours.cycles < cycles
+
+
+@pytest.mark.parametrize(("a", "b", "least"), MIXTURES)
+def test_modelled_rate_of_other_operands(benchmark, a, b, least):
+    compiled = compile_product(a, b)
+    ours = benchmark.pedantic(rr.profile, (compiled, OPERANDS[a][1], OPERANDS[b][1]), rounds=1)
+    benchmark.extra_info.update(modelled_cycles=ours.cycles)
+    print(f"\n{a} @ {b}, modelled: {ours.cycles / 1e6:.3f} Mcycles, matrix use {ours.matrix_utilization:.1%}")
+    assert not any(kernel.spills for kernel in compiled.kernels)
+    assert ours.matrix_utilization >= least
 
 
 @pytest.mark.benchmark(timer=time.process_time)

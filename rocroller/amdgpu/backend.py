@@ -28,7 +28,7 @@ _LEAST_SPARE = (
     12  # vector registers: with fewer, the scheduler could hide too little for another wave to make up for it
 )
 # Registers that the scheduler leaves for the allocator to waste. The next is tried when one is too few.
-_GAPS = (4, 16, 512)
+_GAPS = (4, 8, 16, 512)
 
 
 def compile_program(program: Program, target: Target, config: Config) -> Binary:

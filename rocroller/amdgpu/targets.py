@@ -108,6 +108,8 @@ _GFX90A = Target(
     primitives=BASE_PRIMITIVES | {(ops.MINIMUM, dtypes.float32), (ops.MAXIMUM, dtypes.float32)},
     casts=BASE_CASTS,
     atomics=BASE_ATOMICS,
+    flushes_halves=True,
+    scales_in_turns=True,
 )
 _GFX942 = replace(
     _GFX90A,
@@ -117,6 +119,7 @@ _GFX942 = replace(
     casts=BASE_CASTS | _float8_casts(dtypes.FNUZ_FLOAT8),
     rates=Rates(1024, 44, 2524),
     chiplets=8,
+    flushes_halves=False,
 )
 _GFX950 = replace(
     _GFX942,

@@ -244,3 +244,22 @@ def test_large_products_keep_the_matrix_units_busy(types):
     assert profile.matrix_utilization >= 0.85
     assert profile.launches[-1].bank_conflicts == 0  # the others only transpose the scales
     assert not any(kernel.spills for kernel in compiled.kernels)
+
+
+def test_scaled_blocks_join_their_sums_in_the_largest_tile():
+    data = rr.spec((4096, 2048), E4M3)
+    args = data, rr.spec((4096, 16), rr.float32), data, rr.spec((32, 16), rr.float32)
+    kernel = rr.kernel(
+        lambda a, s, b, t: (rr.block_scale(a, s, 128) @ rr.block_scale(b, t, (128, 128)).T).astype(rr.bfloat16)
+    )
+    compiled = kernel.compile(*args, target="gfx950")
+    assert "multiplies (256, 128) by (128, 256)" in compiled.explain()
+    assert rr.profile(compiled, *args).matrix_utilization >= 0.7
+
+
+def test_exact_products_keep_the_subnormal_halves_that_gfx90a_would_flush():
+    a, b = np.full((16, 32), 2.0**-20, np.float16), np.full((32, 16), 2.0**10, np.float16)
+    kernel = rr.kernel(lambda a, b: a @ b)
+    with rr.device("emulator:gfx90a"):
+        assert not kernel(a, b).any()
+        np.testing.assert_array_equal(kernel.configure(math="exact")(a, b), a @ b)

@@ -9,6 +9,7 @@ from rocroller.amdgpu.machine import MOST_PRELOADED, Argument, Instruction
 from rocroller.amdgpu.selection.emitter import Emitter
 from rocroller.amdgpu.selection.facts import Facts
 from rocroller.amdgpu.selection.pairs import find_pairs, select_pair
+from rocroller.amdgpu.selection.turns import in_turns
 from rocroller.amdgpu.virtual import Value, Word, bind
 from rocroller.ir import ops
 from rocroller.ir.dtypes import float32
@@ -73,7 +74,8 @@ class Selector(Emitter):
         values, outer = self.values, self.packs
         self.packs = not (costs.excludes_mfma(self.isa["v_pk_add_f32"]) and self._products_hide_arithmetic(region))
         pairs = find_pairs(region) if self.packs else {}
-        for node in region.body:
+        is_repeated = self.scopes[self.depth].block.loops > 0
+        for node in in_turns(region.body) if is_repeated else region.body:
             self.line = node.line
             if node in pairs:
                 select_pair(self, node, pairs[node])
@@ -90,12 +92,15 @@ class Selector(Emitter):
         return self.values[node]
 
     def _products_hide_arithmetic(self, region: Region) -> bool:
-        """Whether all of a region's float arithmetic fits into the time of its matrix instructions."""
+        """Whether a region's float arithmetic fits into the time of its matrix instructions. Packing would only halve
+        it, so half is enough, unless functions or casts want that time too."""
         products = [Instruction(self.isa[node.attrs["instruction"].name]) for node in region.body if node.op is ops.MMA]
         hidden = sum(costs.pipe_cycles(product) - costs.vector_cycles(product) for product in products)
-        return hidden > 0 and hidden >= costs.ISSUE * sum(
-            node.op.arity > 1 and node.dtype == float32 for node in region.body
-        )
+        if not hidden:
+            return False
+        arities = [node.op.arity for node in region.body if node.op.arity and node.dtype == float32]
+        cycles = costs.ISSUE * sum(arity > 1 for arity in arities)
+        return hidden >= (cycles if 1 in arities else cycles // 2)
 
     def operands(self, node: Node) -> list[Value]:
         values = self.values

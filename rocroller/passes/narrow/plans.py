@@ -64,6 +64,12 @@ def _suits_instruction(x: Factor) -> bool:
     return x.scale is not None and x.scale.node.dtype == dtypes.float8_e8m0fnu and x.block % SCALE_BLOCK == 0
 
 
+def must_widen(dtype: DType, context: Context) -> bool:
+    """Whether operands of a type are multiplied as float32, so that their subnormal numbers count."""
+    is_half = dtype in (dtypes.float16, dtypes.bfloat16)
+    return is_half and context.target.flushes_halves and context.config.math == "exact"
+
+
 def plan_product(product: Node, factors: Sequence[Factor], context: Context) -> Plan | None:
     """None where a product is best left in the type that it has."""
     target, (a, b) = context.target, factors
@@ -97,7 +103,7 @@ def plan_product(product: Node, factors: Sequence[Factor], context: Context) -> 
             if _suits_group(product, types, threads, context):
                 return Plan(types, outside, is_coarse=context.config.math != "fast")
     for wide in (dtypes.bfloat16, dtypes.float16) if product.dtype == dtypes.float32 else ():
-        if all(holds(wide, dtype) for dtype in pair):
+        if all(holds(wide, dtype) for dtype in pair) and not must_widen(wide, context):
             return Plan((wide, wide), placed(Place.OPERAND, widens) if wide == dtypes.bfloat16 else outside)
     return None
 
@@ -136,5 +142,16 @@ def _form(product: Node, context: Context) -> ProductForm:
                 x.is_packed and dtypes.PACKED_WIDTHS.get(t) == 4 for x, t in zip(factors, plan.types, strict=True)
             )
             rows, columns = (_WIDENED_ROWS if x.is_packed and plan.types[0].itemsize > 1 else 1 for x in factors)
-            return ProductForm(plan.types[0].itemsize, True, 1 + in_pairs, block, 1 + bool(block), (rows, columns))
+            sums = 1 + bool(block and not _scales_in_place(factors, plan, context))
+            return ProductForm(plan.types[0].itemsize, True, 1 + in_pairs, block, sums, (rows, columns))
+    operand = dtypes.float32 if must_widen(operand, context) else operand
     return ProductForm(operand.itemsize, any(row.operand == operand for row in context.target.matrix_instructions))
+
+
+def _scales_in_place(factors: Sequence[Factor], plan: Plan, context: Context) -> bool:
+    """Whether each block's results join the sums as they come. With a factor for each element, those need the room."""
+    by_row = [
+        x.scale and place is Place.RESULT and x.scale.block(expr.position(2 * len(x.data.place) - 3 - x.axis)) == 1
+        for x, place in zip(factors, plan.places, strict=True)
+    ]
+    return context.target.scales_in_turns and not all(by_row)

@@ -18,7 +18,7 @@ from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
 from rocroller.passes.narrow.compact import Rate, scaled
 from rocroller.passes.narrow.factors import Factor, factors_of
-from rocroller.passes.narrow.plans import COARSE_DEPTH, Place, Plan, plan_product
+from rocroller.passes.narrow.plans import COARSE_DEPTH, Place, Plan, must_widen, plan_product
 from rocroller.passes.simplify import drop_dead_nodes, simplify
 
 
@@ -42,10 +42,14 @@ def match_products(program: Program, context: Context) -> Program:
 
 def _has_narrow_product(program: Program, context: Context) -> bool:
     return any(
-        node.op is ops.DOT
-        and (node.args[0].dtype != node.args[1].dtype or plan_product(node, factors_of(node), context))
+        node.op is ops.DOT and (_needs_casts(node, context) or plan_product(node, factors_of(node), context))
         for node in program.body.walk()
     )
+
+
+def _needs_casts(product: Node, context: Context) -> bool:
+    a, b = product.args[:2]
+    return a.dtype != b.dtype or must_widen(a.dtype, context)
 
 
 def _resized(shape: Shape, axis: int, size: Index) -> Shape:
@@ -120,9 +124,9 @@ class _Matcher(_Products):
         outside = [x for x, place in zip(factors, plan.places, strict=True) if place is Place.RESULT] if plan else []
         if plan is None or any(x.block for x in outside) or (outside and self.is_empty(node)):
             a, b, c = node.args
-            return self.add(
-                node if a.dtype == b.dtype else node.copy(args=(*(self.cast(x, c.dtype) for x in (a, b)), c))
-            )
+            if _needs_casts(node, self.context):
+                node = node.copy(args=(*(self.cast(x, c.dtype) for x in (a, b)), c))
+            return self.add(node)
         sides = zip(factors, node.args, plan.types, plan.places, strict=False)
         operands = [self.operand(x, tile.shape, dtype, place) for x, tile, dtype, place in sides]
         attrs: dict[str, object] = {}
@@ -138,8 +142,12 @@ class _Matcher(_Products):
         """Scales that come through shared memory are loaded ahead. A copy engine would not take so few."""
         if scales.op is not ops.LOAD or self.context.target.has_copy_engine:
             return scales
-        attrs = {"index": expr.positions(len(scales.shape)), "when": 1, "is_staged": True}
-        return self.emit(ops.VIEW, (scales,), scales.dtype, scales.shape, **attrs)
+        loaded, index = scales, list[Index](expr.positions(len(scales.shape)))
+        if scales.is_single and index and self.context.target.scales_in_turns:
+            # A trip's first result would wait for it. Only a tile of several elements is shared, so it is loaded twice.
+            once = scales.map_expressions(lambda x: expr.substitute(x, {expr.position(0): 0}))
+            loaded, index[0] = self.add(once.copy(shape=(2 * scales.shape[0], *scales.shape[1:]))), 0
+        return self.emit(ops.VIEW, (loaded,), scales.dtype, scales.shape, index=tuple(index), when=1, is_staged=True)
 
     def operand(self, x: Factor, shape: Shape, dtype: DType, place: Place) -> Node:
         if dtype == x.dtype and (source := x.bytes()):
@@ -157,6 +165,8 @@ class _Matcher(_Products):
             # Nothing is lost, so there is nothing to round.
             bits = self.apply(ops.SHIFT_RIGHT, self.bitcast(self.cast(data, dtypes.float32), dtypes.uint32), 16)
             return self.bitcast(self.cast(bits, dtypes.uint16), dtype)
+        if dtype == dtypes.bfloat16 and x.dtype not in dtypes.FLOATS and self.context.target.scales_in_turns:
+            data = self.cast(data, dtypes.float32)  # an integer's own cast is far longer, to avoid rounding twice
         return self.cast(data, dtype)
 
     def scales(self, node: Node, factors: Sequence[Factor], plan: Plan) -> list[Node]:

@@ -8,7 +8,7 @@ from math import prod
 
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import substituting
-from rocroller.ir.dtypes import bool_
+from rocroller.ir.dtypes import PACKED_WIDTHS, bool_
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Node, Region, parameters_like
 from rocroller.passes.loops import trip_of
@@ -28,7 +28,7 @@ def through_registers(job: Pipeline) -> bool:
     stages = 2 if ahead > 1 and _has_room_for_two(job) else 1
     rings = {copy: job.ring(copy, copy.attrs["arrangement"], stages, copy.attrs["shared_bytes"]) for copy in job.cones}
     # A compute unit can await only so many bytes, so half of the loads are made as the next trip begins.
-    late = _later_half(loads) if ahead == 1 else []
+    late = _later_half(loads) if ahead == 1 and not _straddles_lines(job) else []
     early = [node for node in loads if node not in late]
     loads = early + late
 
@@ -106,6 +106,12 @@ def _has_room_for_two(job: Pipeline) -> bool:
     return fits and job.is_starved(job.context.target.shared_bytes // size)
 
 
+def _straddles_lines(job: Pipeline) -> bool:
+    """Whether an operand is 6-bit elements as they are packed. Its rows end within cache lines, so the cache takes
+    longer over a trip's loads than the products do, and none of them can be late."""
+    return any(PACKED_WIDTHS.get(dtype) == 6 for node in job.body.body for dtype in node.attrs.get("formats", ()))
+
+
 def _later_half(loads: Sequence[Node]) -> list[Node]:
     """Small loads, such as those of scales, do not count."""
     sizes = {node: prod(node.sizes) * node.dtype.itemsize for node in loads}
@@ -118,5 +124,7 @@ def _stages(job: Pipeline) -> int:
     target, size = job.context.target, sum(copy.attrs["shared_bytes"] for copy in job.cones)
     half_the_registers = (target.lane_registers + 1) // 2 * 4 * job.grid.attrs["workgroup"]
     room = min(half_the_registers, (4 * target.unit_registers - trip_of(job.loop, target).summed) // 2)
+    if _straddles_lines(job) and trip_of(job.loop, target).summed >= 2 * target.unit_registers:
+        return 2  # more would spill, and a smaller tile has more lines to load
     ahead, fitting = min(job.trips_to_hide_latency(), room // size), target.shared_bytes // size
     return 1 + (ahead if ahead > 1 and not job.context.shrink and job.is_starved(fitting) else 1)
