@@ -19,8 +19,20 @@ from rocroller.passes.pipelining.fragments import with_fragments_ahead
 from rocroller.passes.pipelining.puts import put_results
 from rocroller.passes.pipelining.registers import through_registers
 from rocroller.passes.simplify import drop_dead_nodes
+from rocroller.passes.tiling import at_most
 
-_WAYS = (by_engine, directly, through_registers)  # each says whether it could
+
+def _as_it_is(job: Pipeline) -> bool:
+    """A single trip has nothing to overlap."""
+    is_single = (
+        job.context.config.stages is None and isinstance(job.step, int) and at_most(job.stop, job.step, job.context)
+    )
+    if is_single:
+        job.b.add(job.loop)
+    return is_single
+
+
+_WAYS = (by_engine, _as_it_is, directly, through_registers)  # each says whether it could
 
 
 def pipeline_loops(program: Program, context: Context) -> Program:

@@ -82,7 +82,10 @@ class Pipeline:
         return "shared_bytes" in node.attrs and node not in self.cones
 
     def is_starved(self, workgroups: int) -> bool:
-        """Whether too few other workgroups work while a long loop waits, where so many fit on a compute unit."""
+        return is_long(self.loop, self.context.facts) and self.is_alone(workgroups)
+
+    def is_alone(self, workgroups: int) -> bool:
+        """Whether too few other workgroups work while the loop waits, where so many fit on a compute unit."""
         facts, count = self.context.facts, expr.product(tile_counts(self.grid))
         target = self.context.target
         trip = trip_of(self.loop, target)
@@ -90,7 +93,7 @@ class Pipeline:
         fills_registers = copies * trip.summed > _MOST_SUMS * 4 * target.unit_registers
         most = target.compute_units * max(_ENOUGH_BYTES // max(trip.loaded, 1), 1)
         is_alone = 1 if workgroups < 2 or fills_registers else expr.at_most(count, most)
-        return is_long(self.loop, facts) and facts.prefers(is_alone, "few workgroups share each compute unit")
+        return facts.prefers(is_alone, "few workgroups share each compute unit")
 
     def trips_to_hide_latency(self) -> int:
         target = self.context.target

@@ -56,7 +56,7 @@ def _stages(job: Pipeline, stage_bytes: int) -> int | None:
     if asked := job.context.config.stages:
         return asked if asked <= whole else None
     shared: int = 2 + (job.grid.attrs["workgroup"] > WAVES * job.context.target.wave)
-    if half >= shared and not job.is_starved(2):
+    if half >= shared and not job.is_alone(2):
         return shared
     return min(whole, 1 + max(job.trips_to_hide_latency(), 2)) if whole > 2 else None
 
