@@ -10,7 +10,7 @@ from math import gcd, inf
 from typing import NamedTuple
 
 _SIDES = (256, 224, 192, 160, 128, 96, 64, 48, 32, 16)
-_COMMON_TILES = ((256, 256), (128, 256), (128, 128), (64, 64), (16, 64), (64, 16), (16, 16))
+_COMMON_TILES = ((256, 256), (128, 256), (128, 128), (64, 64), (32, 32), (16, 64), (64, 16), (16, 16))
 
 
 def _suits_waves(rows: int, columns: int) -> bool:
@@ -26,18 +26,43 @@ EVEN, QUARTERS = 1, {2: 1, 3: 4}
 SHORTEST_PART = 2  # trips
 
 _RELATIVE_RATES = {1: 2.0, 2: 1.0, 4: 0.125, 8: 0.125}  # of multiplying, by the operands' item size
-_TRIP_BYTES, _SHORTEST_ROW_BYTES, _LONGEST_ROW_BYTES = 32 << 10, 128, 256
-_PER_TRIP, _LATENCY, _LAUNCH = 110, 1000, 2000
+ROW_BYTES = (128, 256)  # of a tile along k: whole cache lines. The longer is for small tiles
+_TRIP_BYTES = 32 << 10  # loaded by a compute unit in each trip, to keep memory busy
+_OTHER_REGISTER_BYTES = 64 << 10  # of a workgroup, beside its tiles
+MANY_TRIPS = 8
+_PER_TRIP, _LATENCY, _ENDS, _SECOND_KERNEL, _LAUNCH = 130, 1300, 3500, 3800, 2000
+_PER_BYTE = 0.021  # of a tile's sums and of a trip's loads: addresses, zeros and conversions, once for each tile
+_WRITING = 0.25  # the share of the time that memory takes over results, for which their workgroup stays
+_UNHIDDEN = 0.04  # of a trip's loading
+_WAITS_SHARPNESS, _MEMORY_SHARPNESS = 4, 8
 _LOADS_TAKE, _MOST_AHEAD = 1750, 3
-_UNHIDDEN = 0.02  # of a trip's loading
+_STRAIN = 1 / 16  # of its work and its loads, which breaks ties: real caches and clocks favour the lesser
 _SKEW = 1.12  # workgroups at different depths share less of the cache
-_UNCOMMON_FACTOR, _UNCOMMON_CYCLES = 1.015, 1000  # another tile means another compile, so it must win clearly
+_UNCOMMON_FACTOR, _UNCOMMON_CYCLES = 1.015, 200  # another tile means another compile, so it must win clearly
 
 
 class Trip(NamedTuple):
     multiplying: int  # cycles
     loaded: int  # bytes
     summed: int  # bytes that it carries
+
+
+class Chip(NamedTuple):
+    """What the model knows of a target."""
+
+    units: int
+    multiply_rate: int
+    load_rate: int
+    memory_rate: int
+    shared_bytes: int
+    register_bytes: int
+    copies_directly: int
+
+    def resident(self, trip: Trip) -> int:
+        """The workgroups that fit on a compute unit."""
+        stages, staged = (2, 0) if self.copies_directly else (1, trip.loaded)
+        by_registers = self.register_bytes // (trip.summed + staged + _OTHER_REGISTER_BYTES)
+        return max(min(self.shared_bytes // max(stages * trip.loaded, 1), by_registers), 1)
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -53,80 +78,94 @@ def trips_ahead(trip: Trip, load_rate: int) -> int:
     return min(_cdiv(_LOADS_TAKE, max(trip.multiplying, trip.loaded // load_rate, 1)), _MOST_AHEAD)
 
 
-def depth_of(rows: int, columns: int, itemsize: int) -> int:
-    """A tile's length along k: whole cache lines, and enough of them to keep memory busy."""
-    is_small = (rows + columns) * _LONGEST_ROW_BYTES <= _TRIP_BYTES
-    return (_LONGEST_ROW_BYTES if is_small else _SHORTEST_ROW_BYTES) // itemsize
+def _trip_time(trip: Trip, chip: Chip) -> float:
+    loading = trip.loaded / chip.load_rate
+    return max(trip.multiplying + _UNHIDDEN * loading, loading)
 
 
-def _trip_time(trip: Trip, load_rate: int) -> float:
-    loading = trip.loaded / load_rate
-    return max(trip.multiplying + _UNHIDDEN * loading, loading) + _PER_TRIP
+def _longer(a: float, b: float, sharpness: float) -> float:
+    """Two limits that are nearly equal hold each other up."""
+    return float((a**sharpness + b**sharpness) ** (1 / sharpness))
 
 
-def _times(
-    tiles: int,
-    trips: int,
-    trip: Trip,
-    is_separable: int,
-    units: int,
-    load_rate: int,
-    memory_rate: int,
-    least: float = 0,
-) -> dict[int, float]:
-    """By plan. `least` is what memory takes to deliver the operands."""
-    each, (rounds, rest) = _trip_time(trip, load_rate), divmod(tiles, units)
-    lone, moving = max(each, _LOADS_TAKE / _MOST_AHEAD), trip.summed / memory_rate
-    each = max(each, _LOADS_TAKE / 2)  # several to a compute unit load only a trip ahead, and two may be all that fit
-    ends = 3 * _LATENCY + max(trip.summed / 2 / load_rate, moving / 2 * min(tiles, units))  # of a tile
-    hidden = ends * (trip.loaded <= _TRIP_BYTES)  # where two workgroups fit on a compute unit
-    whole = rounds * (trips * each + ends - hidden)
-    last = (rest > 0) * (trips * (each if rounds else lone) + ends - hidden)
-    times = {0: max(whole + last, least + (0 if rounds else ends - hidden)) + hidden}
+def _launch_time(workgroups: int, trips: int, trip: Trip, written: float, chip: Chip) -> float:
+    """Workgroups that fit together fill each other's waits, until the compute unit is always busy."""
+    share, resident, each = _cdiv(workgroups, chip.units), chip.resident(trip), _trip_time(trip, chip)
+    is_alone = min(share, resident) == 1 or share * trip.loaded <= _TRIP_BYTES
+    ahead = _MOST_AHEAD if is_alone and (chip.copies_directly or trips >= MANY_TRIPS) else 1
+    own = _PER_BYTE * (trip.summed + trip.loaded)
+    writing = _WRITING * written * min(workgroups, chip.units) / chip.memory_rate
+    lone = _ENDS + own + writing + each + (trips - 1) * max(each + _PER_TRIP, _LATENCY / ahead)
+    waiting, working = _cdiv(share, resident) * lone, share * (own + trips * each) + _ENDS
+    return max(waiting, working) if min(share, resident) == 1 else _longer(waiting, working, _WAITS_SHARPNESS)
 
-    def shared(making: float, partials: int) -> float:
+
+def _times(tiles: int, trips: int, trip: Trip, is_separable: int, chip: Chip, least: float = 0) -> dict[int, float]:
+    """By plan. `least` is what memory alone would take."""
+    rest, moving = tiles % chip.units, trip.summed / chip.memory_rate
+    times = {0: _longer(_launch_time(tiles, trips, trip, trip.summed / 2, chip), least, _MEMORY_SHARPNESS)}
+    if not rest or times[0] < _ENDS + _SECOND_KERNEL + _LAUNCH + tiles * trips * _trip_time(trip, chip) / chip.units:
+        return times
+    whole = 0.0
+    if tiles > rest:
+        whole = _launch_time(tiles - rest, trips, trip, trip.summed / 2, chip) - _ENDS * (chip.resident(trip) > 1)
+
+    def shared(partials: int, each_makes: int, first_segment: int = 0) -> float:
+        making = first_segment + _launch_time(min(partials, chip.units), each_makes, trip, trip.summed, chip)
         adding = (partials + rest / 2) * moving
         if not is_separable:
-            adding = max(adding, partials / rest * max(trip.summed / load_rate, _LATENCY))
-        return max(whole + making, least) + partials * moving + adding + 5 * _LATENCY + _LAUNCH
+            adding = max(adding, partials / rest * max(trip.summed / chip.load_rate, _LATENCY))
+        return _longer(whole + making, least, _MEMORY_SHARPNESS) + adding + _SECOND_KERNEL + _LAUNCH
 
-    if rest:
-        times[EVEN] = shared(_cdiv(rest * trips, units) * lone * _SKEW + 3 * _LATENCY, units + rest)
-        for plan, quarters in QUARTERS.items():
-            if (parts := min(units * quarters // 4 // rest, trips // SHORTEST_PART)) > 1:
-                times[plan] = shared(_cdiv(trips, parts) * lone, rest * parts)
+    times[EVEN] = shared(chip.units + rest, round(_cdiv(rest * trips, chip.units) * _SKEW), _ENDS)
+    for plan, quarters in QUARTERS.items():
+        if (parts := min(chip.units * quarters // 4 // rest, trips // SHORTEST_PART)) > 1:
+            times[plan] = shared(rest * parts, _cdiv(trips, parts))
     return times
 
 
 @lru_cache(maxsize=1024)
-def best_sharing(tiles: int, trips: int, multiplying: int, loaded: int, summed: int, *chip: int) -> int:
-    """The fastest plan. `chip` is whether a tile's sums can be added up in pieces, the compute units, and two rates."""
-    times = _times(tiles, trips, Trip(multiplying, loaded, summed), *chip)
+def best_sharing(
+    tiles: int, trips: int, multiplying: int, loaded: int, summed: int, is_separable: int, *chip: int
+) -> int:
+    """The fastest plan. `is_separable` says whether a tile's sums can be added up in pieces."""
+    times = _times(tiles, trips, Trip(multiplying, loaded, summed), is_separable, Chip(*chip))
     return min(times, key=times.__getitem__)
 
 
+def tile_at(place: int, itemsize: int) -> tuple[int, int, int]:
+    return *TILES[place // len(ROW_BYTES)], ROW_BYTES[place % len(ROW_BYTES)] // itemsize
+
+
 def product_times(
-    m: int, n: int, k: int, batches: int, itemsize: int, largest: int, step: int, may_share: int, *chip: int
+    m: int, n: int, k: int, batches: int, itemsize: int, largest: int, step: int, may_share: int, *numbers: int
 ) -> dict[int, float]:
-    """By place in TILES, for those within sight of the fastest.
+    """By the place that `tile_at` takes, for the tiles within sight of the fastest.
 
     `largest` bounds a tile's area, and a side that repeats is a multiple of `step`."""
-    units, multiply_rate, load_rate, memory_rate = chip
-    found, fastest, least = {}, inf, batches * (m + n) * k * itemsize / memory_rate
-    for place, (rows, columns) in enumerate(TILES):
+    chip, found, fastest = Chip(*numbers), {}, inf
+    moved = batches * ((m + n) * k * itemsize + m * n * max(itemsize, 2))
+    least = moved / chip.memory_rate + _ENDS
+    for place in range(len(TILES) * len(ROW_BYTES)):
+        rows, columns, depth = tile_at(place, itemsize)
+        loaded = (rows + columns) * depth * itemsize
         if (
             rows * columns > largest
+            or (depth * itemsize > ROW_BYTES[0] and loaded > _TRIP_BYTES)
             or (rows % step and not m <= rows < step)
             or (columns % step and not n <= columns < step)
         ):
             continue
-        tiles, depth = max(batches * _cdiv(m, rows) * _cdiv(n, columns), 1), depth_of(rows, columns, itemsize)
-        trips, cycles = max(_cdiv(k, depth), 1), multiplying_cycles(rows * columns * depth, itemsize, multiply_rate)
-        trip = Trip(cycles, (rows + columns) * depth * itemsize, rows * columns * max(itemsize, 4))
-        if (work := tiles * trips * _trip_time(trip, load_rate) / units) < fastest:
-            times = _times(tiles, trips, trip, 1, units, load_rate, memory_rate, least)
-            time = (min(times.values()) if may_share else times[0]) + work / 16  # for when memory bounds all
-            found[place] = time if place < len(_COMMON_TILES) else time * _UNCOMMON_FACTOR + _UNCOMMON_CYCLES
+        tiles, trips = max(batches * _cdiv(m, rows) * _cdiv(n, columns), 1), max(_cdiv(k, depth), 1)
+        cycles = multiplying_cycles(rows * columns * depth, itemsize, chip.multiply_rate)
+        trip = Trip(cycles, loaded, rows * columns * max(itemsize, 4))
+        working, loading = (tiles * trips * x / chip.units for x in (_trip_time(trip, chip), loaded / chip.load_rate))
+        strain = _STRAIN * (working + loading)
+        if _ENDS + _PER_BYTE * trip.summed + working + strain < fastest:
+            times = _times(tiles, trips, trip, 1, chip, least)
+            time = strain + (min(times.values()) if may_share else times[0])
+            is_common = (rows, columns) in _COMMON_TILES
+            found[place] = time if is_common else time * _UNCOMMON_FACTOR + _UNCOMMON_CYCLES
             fastest = min(fastest, found[place])
     return found
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rocroller.ir import dtypes, ops
 from rocroller.ir.dtypes import DType
 from rocroller.ir.layouts import Layout
+from rocroller.ir.loop_costs import Chip
 from rocroller.ir.ops import Op
 
 SCALE_BLOCK = 32  # elements that share a scale in a matrix instruction
@@ -147,6 +148,11 @@ class Target:
     flushes_halves: bool = False  # its products of 16-bit floats take subnormal numbers for zero
     scales_in_turns: bool = False  # the back end scales each product's result as it comes, in the order of the code
     has_copy_engine: bool = False  # that fetches a box of a TensorMap into shared memory
+
+    @property
+    def chip(self) -> Chip:
+        sizes = self.shared_bytes, 4 * self.unit_registers
+        return Chip(self.compute_units, *self.rates, *sizes, int(self.has_direct_copies))
 
     def __repr__(self) -> str:
         return self.name

@@ -10,15 +10,13 @@ from rocroller.ir import expr, ops
 from rocroller.ir.builder import ExpressionRewriter, Rewriter, substituting, writes
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.facts import Facts
-from rocroller.ir.loop_costs import Trip, multiplying_cycles
+from rocroller.ir.loop_costs import MANY_TRIPS, Trip, multiplying_cycles
 from rocroller.ir.nodes import Node, Program, Region
 from rocroller.ir.ops import Effect
 from rocroller.ir.target import Target
 from rocroller.passes.accesses import Indices
 from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
-
-_MANY_TRIPS = 8
 
 
 def variables_of(node: Node) -> frozenset[Var]:
@@ -36,7 +34,7 @@ def trip_of(loop: Node, target: Target) -> Trip:
 
 def is_long(loop: Node, facts: Facts) -> bool:
     """Whether it makes enough trips to be worth more code, as far as the host can tell."""
-    surplus = loop.attrs.get("usual_stop", loop.attrs["stop"]) - _MANY_TRIPS * loop.attrs["step"]
+    surplus = loop.attrs.get("usual_stop", loop.attrs["stop"]) - MANY_TRIPS * loop.attrs["step"]
     return not facts.is_host(surplus) or facts.prefers(expr.at_most(0, surplus), "a loop makes many trips")
 
 

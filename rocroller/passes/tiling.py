@@ -10,8 +10,9 @@ from typing import Any
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import ExpressionRewriter
 from rocroller.ir.expr import Index, Var
-from rocroller.ir.loop_costs import TILES, depth_of
+from rocroller.ir.loop_costs import ROW_BYTES, tile_at
 from rocroller.ir.nodes import Buffer, Node, Program
+from rocroller.ir.target import Target
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.narrow.plans import product_form
@@ -53,23 +54,31 @@ def at_most(extent: Index, limit: int, context: Context) -> bool:
     return facts.is_host(extent) and facts.prefers(expr.at_most(extent, limit), f"{extent} is at most {limit}")
 
 
+def tile_limits(target: Target, itemsize: int, sums: int = 1) -> tuple[int, int]:
+    """The largest area of a product's tile, where so many share the registers, and the step of its sides."""
+    largest = target.unit_registers // 2 // sums // max(itemsize // 2, 1)
+    return max(largest, _SCALAR_AREA), max((row.rows for row in target.group_instructions), default=1)
+
+
 def product_tile(
     extents: Sequence[Index], batches: Index, products: Sequence[Node], count: int, context: Context
 ) -> tuple[int, int, int]:
     """The (m, n, k) tile that the model finds fastest, where `count` products share the registers."""
     target, facts, form = context.target, context.facts, product_form(products, context)
     itemsize, is_native, extents = form.itemsize, form.is_native, (*extents[:2], extents[2] // form.packing)
-    largest = target.unit_registers // 2 // (count * form.sums) // max(itemsize // 2, 1) if is_native else _SCALAR_AREA
+    largest, step = tile_limits(target, itemsize, count * form.sums)
     may_share = int(count == 1 and context.config.stream_k != "off")
     known = [x if facts.is_host(x) else _LONG for x in (*extents, batches)]
-    step = max((row.rows for row in target.group_instructions), default=1)
-    chip = target.compute_units, *target.rates
-    plan = expr.call("best_product_tile", *known, itemsize, max(largest, _SCALAR_AREA), step, may_share, *chip)
+    limits = largest if is_native else _SCALAR_AREA, step
+    plan = expr.call("best_product_tile", *known, itemsize, *limits, may_share, *target.chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
-    rows, columns = map(max, TILES[choice], form.least)
+    *sides, depth = tile_at(choice, itemsize)
+    rows, columns = map(max, sides, form.least)
+    if [rows, columns] != sides and rows + columns > 128:
+        depth = ROW_BYTES[0] // itemsize
     deeper = 2 if max(form.least) > 1 and min(rows, columns) == 16 else form.packing  # lines of packed weights
-    depth = gcd(depth_of(rows, columns, itemsize) * deeper, form.block) if is_native else _SCALAR_DEPTH
+    depth = gcd(depth * deeper, form.block) if is_native else _SCALAR_DEPTH
     is_crowded = 3 * (rows + columns) * depth * itemsize > target.shared_bytes
     if (
         is_crowded

@@ -10,14 +10,14 @@ from rocroller.compiler import targets
 from rocroller.compiler.lowering import Request
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import evaluate
-from rocroller.ir.loop_costs import TILES, product_times
+from rocroller.ir.loop_costs import product_times, tile_at
 from rocroller.ir.nodes import Node
+from rocroller.passes.tiling import tile_limits
 
 type Options = dict[str, Any]
 type Round = Callable[[Options], list[Options]]
 
 _TILES_TRIED = 6
-_DEPTH_BYTES, _OTHER_DEPTH_BYTES = 128, (64, 256)
 _STREAMING_TILES = (512, 1024, 2048, 4096, 8192)
 _CHOICES = {"workgroup": (128, 256, 512), "stages": (1, 2, 3, 4)}
 _SCHEDULERS = ("priority", "cooperative", "round_robin")
@@ -29,11 +29,8 @@ def rounds(request: Request) -> Iterator[Round]:
     products = [node for node in nodes if node.op is ops.DOT]
     if config.tile is None and products:
         largest = max(products, key=lambda node: evaluate(expr.product(node.shape), request.values))
-        itemsize = largest.args[0].dtype.itemsize
-        yield lambda best: [{"tile": (*tile, _DEPTH_BYTES // itemsize)} for tile in _product_tiles(largest, request)]
-        yield lambda best: [
-            {"tile": (*best["tile"][:2], depth // itemsize)} for depth in _OTHER_DEPTH_BYTES if "tile" in best
-        ]
+        yield lambda best: [{"tile": tile} for tile in _product_tiles(largest, request)]
+        yield _other_depths
     elif config.tile is None and any(node.op is ops.STORE for node in nodes):
         is_reduced = any(node.op in (ops.REDUCE, ops.SCAN) for node in nodes)  # then a tile counts whole rows
         yield lambda best: [{"tile": tile} for tile in ((1, 4, 16) if is_reduced else _STREAMING_TILES)]
@@ -46,11 +43,16 @@ def rounds(request: Request) -> Iterator[Round]:
             yield lambda best, name=name, values=values: [{name: value} for value in values]  # type: ignore[misc]
 
 
-def _product_tiles(product: Node, request: Request) -> list[tuple[int, int]]:
+def _other_depths(best: Options) -> list[Options]:
+    if "tile" not in best:
+        return []
+    *sides, depth = best["tile"]
+    return [{"tile": (*sides, other)} for other in (depth // 2, depth * 2)]
+
+
+def _product_tiles(product: Node, request: Request) -> list[tuple[int, int, int]]:
     """The few that the compiler's model likes best."""
     target, (*batches, m, n) = request.target, (evaluate(size, request.values) for size in product.shape)
     k, itemsize = evaluate(product.args[0].shape[-1], request.values), product.args[0].dtype.itemsize
-    largest = target.unit_registers // 2 // max(itemsize // 2, 1)
-    step = max((row.rows for row in target.group_instructions), default=1)
-    times = product_times(m, n, k, prod(batches), itemsize, largest, step, 1, target.compute_units, *target.rates)
-    return [TILES[place] for place in sorted(times, key=times.__getitem__)[:_TILES_TRIED]]
+    times = product_times(m, n, k, prod(batches), itemsize, *tile_limits(target, itemsize), 1, *target.chip)
+    return [tile_at(place, itemsize) for place in sorted(times, key=times.__getitem__)[:_TILES_TRIED]]

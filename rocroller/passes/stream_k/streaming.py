@@ -64,9 +64,8 @@ def _choose(grid: Node, found: SumLoop, context: Context) -> Shares | None:
     if any(node.op.effect is ops.Effect.NESTED for node in found.before):  # each sharer would repeat it
         return None
     is_separable = bool(_separable(grid, found, context))
-    plan = expr.call(
-        "best_sharing", tiles, trips, *trip_of(found.loop, target), int(is_separable), units, *target.rates[1:]
-    )
+    chip = target.chip._replace(units=units)
+    plan = expr.call("best_sharing", tiles, trips, *trip_of(found.loop, target), int(is_separable), *chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same sharing of a sum's trips suits the sizes")
     if not choice:
