@@ -1,5 +1,8 @@
 """Our AMD code beside Triton's under one cycle model. Every figure here is modelled: none comes from a GPU."""
 
+import random
+import statistics
+
 import pytest
 
 import rocroller as rr
@@ -101,3 +104,26 @@ def test_awkward_product(benchmark, m, n, k, target):
     ours = _beside(benchmark, tritons, target, PRODUCTS["a@b.T"], *(rr.spec((x, k), rr.float16) for x in (m, n)))
     print(f"{tritons.cycles / ours.cycles:.2f} times as fast as Triton; {ours.cycles / least:.2f} times the bound")
     assert ours.cycles <= max(tritons.cycles / 1.5, 1.15 * least)
+
+
+def drawn_products(count, seed):
+    """Sides from 16 to 20,000, evenly in their logarithms. The tile model was fitted to other draws."""
+    chooser = random.Random(seed)
+    while count:
+        m, n, k = (int(2 ** chooser.uniform(least, 14.3)) // 8 * 8 for least in (4, 5, 6))
+        if 2e7 < m * n * k < 1.5e11:
+            count -= 1
+            yield m, n, k, chooser.choice(["a@b.T", "a@b"])
+
+
+@every_target
+def test_products_of_random_shapes(target):
+    ratios = []
+    for m, n, k, name in drawn_products(20, target):
+        args = rr.spec((m, k), rr.float16), rr.spec((n, k) if "b.T" in name else (k, n), rr.float16)
+        ours = rr.profile(rr.kernel(PRODUCTS[name]), *args, target=target)
+        ratios.append(triton_model.best_product(target, m, n, k, name).cycles / ours.cycles)
+        print(f"{name} at {m}x{n}x{k} on {target}, modelled: {ratios[-1]:.2f} times as fast as Triton")
+    print(f"{statistics.geometric_mean(ratios):.2f} in geometric mean, and at least {min(ratios):.2f}")
+    assert statistics.geometric_mean(ratios) >= 1.5
+    assert min(ratios) >= 0.9

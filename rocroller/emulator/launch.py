@@ -90,6 +90,8 @@ def _occupancy(program: Program, dispatch: abi.Dispatch) -> Occupancy:
 class Launch:
     """A kernel with its arguments mapped. It works on copies of the arrays, and a `Blank` may stand for one."""
 
+    batch_scale = 1  # for a subclass that computes so little that larger batches pay
+
     def __init__(
         self, code_object: bytes, name: str, grid: Size, workgroup: Size, args: Sequence[Any], lds: int, preload: bool
     ) -> None:
@@ -105,7 +107,7 @@ class Launch:
         _check_sizes(program, self.dispatch)
         self.occupancy = _occupancy(program, self.dispatch)
         waves = self.dispatch.waves_per_group
-        most_waves = min(_WAVES_PER_BATCH, _SCRATCH_PER_BATCH // (LANES * kernel.scratch_bytes or 1))
+        most_waves = min(_WAVES_PER_BATCH * self.batch_scale, _SCRATCH_PER_BATCH // (LANES * kernel.scratch_bytes or 1))
         self.groups_per_batch = max(most_waves // waves, 1)
         memory, clock = Memory(), Clock(program.describe)
         kernarg = abi.pack_arguments(kernel, self.dispatch, args, memory)

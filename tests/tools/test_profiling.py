@@ -147,3 +147,12 @@ def test_mistakes_are_named():
         rr.profile(scaled.compile(x, target="gfx950"), x, target="gfx942")
     with pytest.raises(rr.GuardError):
         rr.profile(scaled.compile(x, target="gfx950"), rr.spec(100, rr.float16))
+
+
+def test_a_launch_of_long_and_short_workgroups_is_given_the_work_that_it_has():
+    """A quarter are short, but three of the eight that are traced in full."""
+    a = rr.spec((8192, 8192), rr.float16)
+    launch = rr.profile(rr.kernel(lambda a, b: a @ b.T, tile=(256, 256, 64)), a, a, target="gfx942").launches[0]
+    assert launch.workgroups == 4 * 304
+    least = 2 * 8192**3 / (304 * 2048)
+    assert launch.utilization["matrix units"] * launch.cycles == pytest.approx(least, rel=0.02)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +67,7 @@ class Sample:
     lds_bytes: int
     occupancy: Occupancy
     works: Sequence[Work]
+    mean_length: float  # of all the launch's workgroups, in instructions
     bank_maps: dict[int, BankMap]  # each LDS instruction's worst, by its address
     arrays: Sequence[tuple[int, int]]  # the extents of the memory that they may touch
     skipped_waits: bool  # a workgroup waited for one that was not traced, and was let through
@@ -220,7 +220,7 @@ def model_launch(sample: Sample) -> KernelProfile:
     timelines = [_timeline(wave, queue, operations) for wave in unit.waves]
     simulated = sum(len(line.starts) for line in timelines)
     is_complete = len(queue) == share
-    scale = 1 if is_complete else max(share * fmean(work.length for work in works) / simulated, 1)
+    scale = 1 if is_complete else max(share * sample.mean_length / simulated, 1)
     busy = {
         "matrix units": scale * max(simd.matrix_busy for simd in unit.simds),
         "vector units": scale * max(simd.vector_busy for simd in unit.simds),

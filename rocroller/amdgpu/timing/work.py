@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,6 +137,11 @@ class Recorder:
 
     def __len__(self) -> int:
         return len(self._steps)
+
+    def executions(self) -> int:
+        """Of instructions, by all the waves."""
+        turns = pairwise([*self._turns, (len(self._steps), True)])
+        return sum((end - start) * int(np.broadcast_to(waves, self._shape).sum()) for (start, waves), (end, _) in turns)
 
     def select(self, waves: NDArray[np.bool_] | None) -> None:
         """The waves that take the next instructions: None for all."""

@@ -58,8 +58,8 @@ def _always_runs(step: Step) -> bool:
     return step.steers or not step.writes or bool(step.writes & EXEC.mask)
 
 
-def unneeded_steps(steps: Sequence[Step]) -> set[Step]:
-    """Those whose results reach no address, branch or EXEC.
+def unneeded_steps(steps: Sequence[Step], with_addresses: bool) -> set[Step]:
+    """Those whose results reach no branch or EXEC, nor any address if those are wanted.
 
     This is a good guess and no proof: it takes a write to replace a register in every lane, and does not follow values
     through global memory. The tracer notices where that is wrong."""
@@ -67,7 +67,7 @@ def unneeded_steps(steps: Sequence[Step]) -> set[Step]:
         return set()
     unneeded = {step for step in steps if not _always_runs(step)}
     needed_before = dict.fromkeys(steps, 0)
-    facts = [(step, successors(step), _effects(step), _inputs(step), _address_inputs(step)) for step in reversed(steps)]
+    facts = [(x, successors(x), _effects(x), _inputs(x), _address_inputs(x) * with_addresses) for x in reversed(steps)]
     changed = True
     while changed:
         changed = False

@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -32,7 +35,7 @@ from rocroller.emulator.scheduler import Scheduler
 from rocroller.emulator.waves import ONES, ZERO
 from rocroller.ir.errors import KernelFault, ResourceError
 
-_MOST_WORKGROUPS, _MOST_WAVES = 16, 64
+_UNEVEN = 1.1  # the longest workgroup over the shortest
 _MOST_STEPS = 2_000_000
 _STRIDES = (0.6180339887, 0.7548776662, 0.5698402910)  # irrational, so that samples keep in step with no tiling
 _ADDRESS_BITS = (1 << 48) - 1  # a buffer's descriptor has flags above them
@@ -43,11 +46,17 @@ def sample_launch(
     code_object: bytes, name: str, grid: Size, workgroup: Size, args: Sequence[Any], dynamic_lds: int
 ) -> Sample | None:
     """None if the grid is empty."""
+    launch = code_object, name, grid, workgroup, args, dynamic_lds
     try:
-        return _Tracer(code_object, name, grid, workgroup, args, dynamic_lds, skips=True).sample()
+        sample = _Tracer(*launch, skips=True).sample()
     except KernelFault:
-        pass
-    return _Tracer(code_object, name, grid, workgroup, args, dynamic_lds, skips=False).sample()
+        return _Tracer(*launch, skips=False).sample()
+    if sample and not sample.skipped_waits and len(sample.works) < sample.workgroups:
+        lengths = [work.length for work in sample.works]
+        if max(lengths) > _UNEVEN * min(lengths):
+            with suppress(KernelFault):
+                return replace(sample, mean_length=_Census(*launch, skips=True).mean_length())
+    return sample
 
 
 def spread_over(grid: Dimensions, count: int) -> list[Dimensions]:
@@ -80,17 +89,19 @@ class _AnyOrder(Ordering):
 
 
 class _Tracer(Launch):
+    most_workgroups, most_waves, notes_addresses = 16, 64, True
+
     def __init__(
         self, code_object: bytes, name: str, grid: Size, workgroup: Size, args: Sequence[Any], lds: int, skips: bool
     ) -> None:
         super().__init__(code_object, name, grid, workgroup, args, lds, preload=True)
         waves = self.dispatch.waves_per_group
-        count = min(_MOST_WORKGROUPS, _MOST_WAVES // waves, self.groups_per_batch)
+        count = min(self.most_workgroups, self.most_waves // waves, self.groups_per_batch)
         self._chosen = spread_over(self.dispatch.grid, count)
         self._recorder = Recorder(len(self._chosen), waves)
         self.program = _WrappedProgram(bytes(code_object), name, self._recording)
         self.first_step = self.program.at(self.first_step.address)
-        self._unneeded = unneeded_steps(list(self.program.steps.values()))
+        self._unneeded = unneeded_steps(list(self.program.steps.values()), self.notes_addresses)
         self._skipped = self._unneeded if skips else set()
         self._watched = vectors_ever_needed(self.program.steps.values(), self._unneeded)
         self._running: Array | None = None
@@ -111,7 +122,8 @@ class _Tracer(Launch):
             workgroup_size=math.prod(self.dispatch.workgroup),
             lds_bytes=self.device.lds_bytes,
             occupancy=self.occupancy,
-            works=self._recorder.works(),
+            works=(works := self._recorder.works()),
+            mean_length=fmean(work.length for work in works),
             bank_maps=self._recorder.bank_maps,
             arrays=[(r.start - _heap_offset(r), r.end - _heap_offset(r)) for r in self.device.memory.regions],
             skipped_waits=self._skipped_waits,
@@ -253,6 +265,19 @@ class _Tracer(Launch):
             polls = "atomic" in traits or instruction.modifier("sc0") or instruction.modifier("sc1")
             self._follows_blanks |= _is_blank(place) and not polls
         return route
+
+
+class _Census(_Tracer):
+    """Counts the instructions of many more workgroups, where a few would misjudge the mix of long and short ones."""
+
+    most_workgroups, most_waves, notes_addresses, batch_scale = 128, 1024, False, 4
+
+    def mean_length(self) -> float:
+        self._run_chosen()
+        return self._recorder.executions() / len(self._chosen)
+
+    def _noter(self, step: Step) -> Execute:
+        return lambda _: self._recorder.plain(step.instruction)
 
 
 def _numbers(registers: int) -> Iterator[int]:
