@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -72,11 +72,12 @@ class Loan:
 
     def __init__(self, gpu: Gpu, owner: object) -> None:
         self._gpu, self._owner = gpu, owner
+        gpu.hold_ended_loans()
         gpu.release_finished()
 
     def __del__(self) -> None:
-        with suppress(DeviceError):  # after a fork or a fault, or at exit, no kernel is left to wait for
-            self._gpu.hold(self._owner, DEFAULT_STREAM)
+        """This may run while a graph is captured, which an event on the default stream could invalidate."""
+        self._gpu.ended_loans.append(self._owner)
 
 
 def absent(name: str, reason: str, worth_telling: bool = False) -> Error:
@@ -112,6 +113,7 @@ class Gpu(ABC):
         self.pool = Pool(self)
         self.status_pages: list[reports.StatusPage] = []
         self.logs: list[tuple[Sequence[Print], Block, int]] = []
+        self.ended_loans: list[object] = []
         self._loaded: dict[Any, Loaded] = {}
         self._in_use: deque[tuple[Any, object]] = deque()
         self._in_graphs: list[object] = []
@@ -165,6 +167,16 @@ class Gpu(ABC):
             if restore:
                 restore()
 
+    @contextmanager
+    def _beside_captures(self) -> Iterator[None]:
+        """For calls that are no part of any graph. In the default mode they invalidate any thread's capture."""
+        with self.current():
+            mode = self.exchange_capture_mode(_RELAXED_CAPTURE)
+            try:
+                yield
+            finally:
+                self.exchange_capture_mode(mode)
+
     def refuse_after_fork(self) -> None:
         if self.forked:
             cause = f"This process was forked after its parent used {self.name}, and the driver does not survive that."
@@ -191,13 +203,17 @@ class Gpu(ABC):
 
     def allocate(self, nbytes: int) -> int | None:
         """The address of new memory, or None if there is not enough."""
-        with self.current():
+        with self._beside_captures():
             status, address = getattr(self.driver, self.calls.allocate)(nbytes)
         if int(status) == _OUT_OF_MEMORY:
             self.forget_failure()
             return None
         self.check(self.calls.allocate, status)
         return int(address)
+
+    def free(self, address: int) -> None:
+        with self._beside_captures():
+            self.ask(self.calls.free, address)
 
     def upload(self, address: int, host_address: int, nbytes: int, stream: int = DEFAULT_STREAM) -> None:
         """The host's memory may be read as late as the stream comes to it, even if it is pageable."""
@@ -258,8 +274,14 @@ class Gpu(ABC):
         """Hold an object until the stream's present work is done: its allocator knows nothing of that work."""
         self._in_use.append((self._mark(stream), owner))
 
+    def hold_ended_loans(self) -> None:
+        with self._lock:
+            while self.ended_loans:
+                self.hold(self.ended_loans[0], DEFAULT_STREAM)
+                del self.ended_loans[0]
+
     def release_finished(self) -> None:
-        with self._lock, self.current():
+        with self._lock, self._beside_captures():
             while self._in_use:
                 (status,) = getattr(self.driver, self.calls.query_event)(self._in_use[0][0])
                 if int(status) == _NOT_READY:
@@ -268,6 +290,7 @@ class Gpu(ABC):
                 self.ask(self.calls.destroy_event, self._in_use.popleft()[0])
 
     def synchronize(self) -> None:
+        self.hold_ended_loans()
         self.call(self.calls.wait_for_device)
         self.release_finished()
         for prints, block, length in self.logs:
@@ -288,14 +311,9 @@ class Gpu(ABC):
         self.refuse_after_fork()
         key = executable.code_object, executable.name, executable.checks, executable.prints
         if key not in self._loaded:
-            with self._lock, self.current():
-                # A first call may come while a graph is captured. What loading does is no part of that graph.
-                mode = self.exchange_capture_mode(_RELAXED_CAPTURE)
-                try:
-                    if key not in self._loaded:
-                        self._loaded[key] = self._load(executable)
-                finally:
-                    self.exchange_capture_mode(mode)
+            with self._lock, self._beside_captures():
+                if key not in self._loaded:
+                    self._loaded[key] = self._load(executable)
         return self._loaded[key]
 
     def _load(self, executable: Executable) -> Loaded:

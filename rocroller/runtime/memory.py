@@ -60,7 +60,7 @@ class Pool:
     def give_back(self, block: Block) -> None:
         if block.is_shared or self._idle_bytes + block.nbytes > _MOST_IDLE_BYTES:
             with suppress(DeviceError):  # after a fork or a fault, or at exit, there is nothing left to free
-                self._gpu.call(self._gpu.calls.free, block.address)
+                self._gpu.free(block.address)
         else:
             self._idle_bytes += block.nbytes
             self._idle[block.nbytes].append(block.address)
@@ -76,4 +76,4 @@ class Pool:
         for addresses in list(self._idle.values()):
             with suppress(IndexError):
                 while True:
-                    self._gpu.call(self._gpu.calls.free, addresses.pop())
+                    self._gpu.free(addresses.pop())

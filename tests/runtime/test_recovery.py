@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rocroller as rr
-from rocroller.runtime import dlpack
+from rocroller.runtime import dlpack, memory
 from tests.runtime.kernels import assign, floats, gather, increment, staged
 from tests.runtime.standins.amd import AmdBoard
 from tests.runtime.standins.board import LAUNCH_FAILURE
@@ -166,6 +166,29 @@ def test_borrowed_memory_is_kept_until_our_kernels_are_done(board):
     rr.synchronize()
     assert "free" in board.calls
     assert np.asarray(out).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", ["shared", "beyond the pool's limit", "borrowed"])
+def test_an_array_that_dies_during_a_capture_leaves_the_graph_whole(board, monkeypatch, kind):
+    x = rr.asarray(Lender(floats(4)) if kind == "borrowed" else floats(4))
+    if kind == "shared":
+        x.__dlpack__()
+    elif kind != "borrowed":
+        monkeypatch.setattr(memory, "_MOST_IDLE_BYTES", 0)
+    board.graphs[0x7000], board.blocking_streams = [], {0x7000}
+    del x
+    assert (board.spoils_graphs, board.graphs.pop(0x7000), board.thread.capture_mode) == ([], [], 0)
+    rr.synchronize()
+    assert not board.allocations
+
+
+def test_calls_leave_a_graph_whole_that_is_captured_on_another_stream(board):
+    kernel, lender = rr.kernel(increment), Lender(floats(4))
+    kernel(lender)
+    board.graphs[0x7000] = []
+    result = kernel(lender)  # allocates, and asks whether the last call is done
+    del board.graphs[0x7000]
+    assert np.asarray(result).tolist() == (floats(4) + 1).tolist()
 
 
 def test_a_capsule_says_when_it_is_a_copy_and_has_no_pointer_when_empty(gpu):

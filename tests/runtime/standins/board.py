@@ -16,6 +16,7 @@ from tests.runtime.standins.library import Library
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_HANDLE = 1, 2, 100, 400
 NOT_FOUND, NOT_READY, LAUNCH_FAILURE, UNSUPPORTED_IN_CAPTURE, UNKNOWN = 500, 600, 719, 900, 999
+IMPLICIT_IN_CAPTURE = 906
 _RELAXED = 2
 _addresses = itertools.count(1 << 44, 1 << 32)  # nothing is mapped there
 _handles = itertools.count(0x1000, 0x10)
@@ -65,6 +66,8 @@ class Board:
         self.allocations, self.objects = {}, {}
         self.queues = defaultdict(deque)  # by device and stream
         self.graphs = {}  # by stream, while it is captured
+        self.blocking_streams = set()  # those that are ordered with the default one
+        self.spoils_graphs = []  # the calls that would have invalidated a capture
         self.failures = {}  # the statuses that methods are to return
         self.calls, self.launches, self.crashes = [], [], []
         self.clock = 0.0
@@ -81,6 +84,8 @@ class Board:
         try:
             return board.failures.get(method) or getattr(board, method)(*[arg or 0 for arg in args]) or 0
         except Refusal as refusal:
+            if refusal.args[0] in (UNSUPPORTED_IN_CAPTURE, IMPLICIT_IN_CAPTURE):
+                board.spoils_graphs.append(method)
             return refusal.args[0]
         except Exception as error:
             board.crashes.append(error)
@@ -126,8 +131,9 @@ class Board:
         self.allocations[address] = Allocation(self.device, aligned_bytes(size))
 
     def free(self, address):
+        self.refuse_in_capture()
         require(address in self.allocations)
-        self.wait_for_device()
+        self.drain_device()
         del self.allocations[address]
 
     def allocate_host(self, pointer, size, flags):
@@ -154,6 +160,7 @@ class Board:
         return self.queues[self.device, stream if stream > 2 else 0]  # 1 and 2 name default streams too
 
     def enqueue(self, stream, function, *args):
+        require(stream > 1 or self.blocking_streams.isdisjoint(self.graphs), IMPLICIT_IN_CAPTURE)
         work = functools.partial(function, *args)
         self.graphs.get(stream, self.queue(stream)).append(work)
         return work
@@ -169,6 +176,9 @@ class Board:
 
     def wait_for_device(self):
         require(not self.graphs, UNSUPPORTED_IN_CAPTURE)
+        self.drain_device()
+
+    def drain_device(self):
         for (device, _), queue in list(self.queues.items()):
             if device == self.device:
                 self.drain(queue)
