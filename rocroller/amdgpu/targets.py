@@ -108,6 +108,7 @@ _GFX90A = Target(
     primitives=BASE_PRIMITIVES | {(ops.MINIMUM, dtypes.float32), (ops.MAXIMUM, dtypes.float32)},
     casts=BASE_CASTS,
     atomics=BASE_ATOMICS,
+    loses_fine_grained_atomics=True,
     flushes_halves=True,
     scales_in_turns=True,
 )
@@ -119,6 +120,7 @@ _GFX942 = replace(
     casts=BASE_CASTS | _float8_casts(dtypes.FNUZ_FLOAT8),
     rates=Rates(1024, 44, 2524),
     chiplets=8,
+    loses_fine_grained_atomics=False,
     flushes_halves=False,
 )
 _GFX950 = replace(

@@ -145,6 +145,8 @@ class Specialisation(Source):
         self._require_sound_arrays(guards)
         self.lines += ["if pages or undelivered: deliver()", f"stream = {self._framework.stream}"]
         self._allocate()
+        for buffer in self._executable.device_only:
+            self.lines.append(f"if {self.constant(self._gpu.is_fine_grained)}({_address(buffer)}): return DECLINED")
         self.lines += self._steps(self._executable.steps, self._each)
         if self._trace.written and self._framework.wrote:
             self.lines.append(self._framework.wrote.format(x=_tuple(map(_array, self._trace.written))))

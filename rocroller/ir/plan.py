@@ -39,13 +39,12 @@ class Launch:
     kernel: str  # letters, digits and underscores, unique in the program
     workgroups: Index
     workgroup: int  # workitems
-    arguments: tuple[
-        TensorMap | Buffer | Scalar, ...
-    ]  # laid out in order, each naturally aligned; a buffer is its address
+    arguments: tuple[TensorMap | Buffer | Scalar, ...]  # in order, each naturally aligned; a buffer is its address
     shared_bytes: int  # AMD code objects declare them; on NVIDIA the launch asks for them
     written: frozenset[Buffer]
     wave: int = 64  # the lanes that shuffles and matrix instructions span
     cluster: int = 1  # adjacent workgroups that run together; the code declares it
+    device_only: tuple[Buffer, ...] = ()  # those whose atomics would be lost in fine-grained memory
 
     def __repr__(self) -> str:
         return f"{self.kernel}[{self.workgroups}, {self.workgroup}]{self.arguments}"

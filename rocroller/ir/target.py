@@ -145,6 +145,7 @@ class Target:
     chiplets: int = 1  # each has its own L2 cache, and workgroups are dealt to them in turn
     largest_cluster: int = 1  # of workgroups that run together and can read each other's shared memory
     has_direct_copies: bool = False  # of a vector from global to shared memory, in the background
+    loses_fine_grained_atomics: bool = False  # in managed or host memory, all that PCIe does not carry
     flushes_halves: bool = False  # its products of 16-bit floats take subnormal numbers for zero
     scales_in_turns: bool = False  # the back end scales each product's result as it comes, in the order of the code
     has_copy_engine: bool = False  # that fetches a box of a TensorMap into shared memory

@@ -159,6 +159,7 @@ class Call:
             _copies, base = owner.empty((staging.nbytes,), dtypes.uint8, gpu)
             addresses.update({buffer: staging.place(buffer, base).address for buffer in staging.views})
             staging.upload(gpu, base, stream, is_awaited=not self.is_resident)
+        self._refuse_lost_atomics(gpu, {buffer: addresses[buffer] for buffer in executable.device_only})
         values = self.values | {repr(buffer.address): addresses[buffer] for buffer in self.operands}
         launches = [(each, each.packable(addresses, gpu)) for each in executable.dispatches(values)]
 
@@ -178,3 +179,11 @@ class Call:
             return {buffer: owner.finish(array) for buffer, array in kept.items()}, {}
         gpu.wait_for(stream)
         return {}, {buffer: np.asarray(array) for buffer, array in kept.items()}
+
+    def _refuse_lost_atomics(self, gpu: Gpu, addresses: Mapping[Buffer, int]) -> None:
+        for buffer, address in addresses.items():
+            if gpu.is_fine_grained(address):
+                label = self.operands[buffer].label if buffer in self.operands else "An array that the kernel makes"
+                where = f"{label} is in managed, host or fine-grained memory"
+                cause = f"{where}, where a {gpu.architecture} can lose the kernel's atomics on it."
+                raise DeviceError.at(cause, fix="allocate it in ordinary device memory, as `hipMalloc` does")

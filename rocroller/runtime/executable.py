@@ -54,6 +54,7 @@ class Executable:
         self.steps = steps_of(lowered.body)
         self.launches = tuple(_launches_in(self.steps))
         self.allocated = tuple(buffer for buffer in lowered.buffers if buffer.role is not Role.ARGUMENT)
+        self.device_only = tuple(dict.fromkeys(buffer for each in self.launches for buffer in each.device_only))
         self.log_length: int = sum(evaluate(b.shape[0], {}) for b in self.allocated if b.role is Role.LOG)
 
     def most_workgroups(self, launch: Launch) -> int:

@@ -151,6 +151,10 @@ class Gpu(ABC):
         """Raise unless a framework's streams and addresses mean the same to our driver."""
         return
 
+    def is_fine_grained(self, address: int) -> bool:
+        """Whether the memory is of a kind in which some targets lose atomics."""
+        return False
+
     def forget_failure(self) -> None:
         """Keep a failure of ours from being reported to other libraries."""
         return

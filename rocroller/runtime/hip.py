@@ -18,6 +18,8 @@ from rocroller.runtime.launcher import Launcher
 
 _KERNEL_DRIVER = "/dev/kfd"  # exists where there is an AMD GPU
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # the markers in a launch's `extra`
+_HOST_MEMORY, _MANAGED_MEMORY = 1, 3  # of hipMemoryType
+_FINE_GRAINED_FLAGS = (1, 3, 4)  # hipExtMallocWithFlags' fine-grained, uncached and contiguous
 
 
 def _loaded_runtimes() -> set[str]:
@@ -109,6 +111,13 @@ class HipGpu(Gpu):
 
     def expect_foreign_streams(self) -> None:
         self._is_shared = self._is_shared or bool(_the_only_runtime())
+
+    def is_fine_grained(self, address: int) -> bool:
+        status, memory = self.driver.hipPointerGetAttributes(address)
+        if status:  # as for an empty array's address
+            self.forget_failure()
+            return False
+        return int(memory.type) in (_HOST_MEMORY, _MANAGED_MEMORY) or memory.allocationFlags in _FINE_GRAINED_FLAGS
 
     def forget_failure(self) -> None:
         """From ROCm 7 a thread's last failure stays until it is read, and torch reads it after each of its launches."""

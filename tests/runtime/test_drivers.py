@@ -142,3 +142,46 @@ def test_a_dlpack_array_is_refused_where_a_second_copy_of_hip_may_own_it(plug_in
     monkeypatch.setattr(hip, "_loaded_runtimes", lambda: {"/jax/libamdhip64.so", "/rocm/libamdhip64.so"})
     with pytest.raises(rr.DeviceError, match="two copies of HIP"):
         rr.kernel(increment)(x)
+
+
+_UNUSUAL_MEMORY = {"host": (1, 0), "managed": (3, 0), "fine-grained": (2, 1), "uncached": (2, 3)}
+
+
+def _updated_in(board, memory, dtype):
+    total = rr.asarray(np.zeros(2, dtype))
+    board.unusual_memory[total._view.address] = _UNUSUAL_MEMORY[memory]
+    return total[1:]
+
+
+def _accumulator(atomic):
+    def accumulate(total, x):
+        for i in rr.grid(x.shape[0], 4):
+            atomic(total, i.index * 0, x[i])
+
+    return rr.kernel(accumulate)
+
+
+@pytest.mark.parametrize(("atomic", "dtype"), [(rr.atomic_add, np.float32), (rr.atomic_max, np.int32)])
+def test_atomics_that_a_gfx90a_would_lose_are_refused(plug_in, tmp_path, atomic, dtype):
+    board = plug_in(AmdBoard)
+    board.architecture = "gfx90a"
+    kernel, x = _accumulator(atomic), rr.asarray(np.array([0, 0, 5], dtype))
+    ordinary = rr.asarray(np.zeros(2, dtype))[1:]
+    kernel.compile(ordinary, x).save(tmp_path / "saved")
+    for call in (kernel, rr.Compiled.load(tmp_path / "saved")):
+        for memory in _UNUSUAL_MEMORY:  # cold at first, and then warm
+            board.launches.clear()
+            with pytest.raises(rr.DeviceError, match=r"total.* is in managed, host or fine-grained memory"):
+                call(_updated_in(board, memory, dtype), x)
+            assert not board.launches
+            call(ordinary, x)
+    assert np.asarray(ordinary).tolist() == [40 if atomic is rr.atomic_add else 5]
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [("gfx90a", np.int32), ("gfx942", np.float32)])
+def test_atomics_that_work_in_managed_memory_are_allowed(plug_in, architecture, dtype):
+    board = plug_in(AmdBoard)
+    board.architecture = architecture
+    total = _updated_in(board, "managed", dtype)
+    _accumulator(rr.atomic_add)(total, rr.asarray(np.arange(4, dtype=dtype)))
+    assert np.asarray(total).tolist() == [6]

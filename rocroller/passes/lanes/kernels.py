@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from rocroller.ir import expr, ops
-from rocroller.ir.dtypes import int32, int64
+from rocroller.ir.dtypes import FLOATS, int32, int64
 from rocroller.ir.expr import Var
 from rocroller.ir.nodes import Buffer, Node, Program, Region
 from rocroller.ir.plan import Launch, Scalar, TensorMap
@@ -62,8 +62,20 @@ def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
         shared_bytes=grid.attrs["shared_total"],
         written=frozenset(written_by(body.body)),
         wave=context.target.wave,
+        device_only=_beyond_pcie(body) if context.target.loses_fine_grained_atomics else (),
     )
     return Node(ops.KERNEL, attrs={"launch": launch}, line=grid.line, regions=(region,))
+
+
+def _beyond_pcie(body: Region) -> tuple[Buffer, ...]:
+    """The buffers with atomics other than the three that PCIe carries: exchange, compare-and-swap and integer add."""
+    found: dict[Buffer, None] = {}
+    for node in body.walk():
+        if node.op is ops.ATOMIC:
+            kind, buffer = node.attrs["kind"], node.attrs["buffer"]
+            if kind not in ("exchange", "cas") and (kind != "add" or buffer.dtype in FLOATS):
+                found[buffer] = None
+    return tuple(found)
 
 
 def _take_arguments(region: Region) -> tuple[TensorMap | Buffer | Scalar, ...]:

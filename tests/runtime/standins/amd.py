@@ -15,6 +15,7 @@ from tests.runtime.standins.board import NOT_READY, Board, put, require
 
 _INVALID_DEVICE, _NO_BINARY_FOR_GPU = 101, 209
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
+_DEVICE_MEMORY = 2
 
 
 @functools.cache
@@ -48,6 +49,7 @@ class AmdBoard(Board):
         "hipRuntimeGetVersion": ("get_version", "p"),
         "hipMalloc": ("allocate", "pz"),
         "hipFree": ("free", "p"),
+        "hipPointerGetAttributes": ("describe_pointer", "pp"),
         "hipHostMalloc": ("allocate_host", "pzu"),
         "hipHostGetDevicePointer": ("map_host", "ppu"),
         "hipMemcpyHtoDAsync": ("upload", "ppzp"),
@@ -70,6 +72,10 @@ class AmdBoard(Board):
     architecture = "gfx942"
 
     last_error = 0
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.unusual_memory = {}  # by address: a hipMemoryType and the allocation's flags
 
     @classmethod
     def _answer(cls, name, *args):
@@ -102,6 +108,10 @@ class AmdBoard(Board):
     def set_device(self, device):
         require(0 <= device < self.count, _INVALID_DEVICE)
         self.thread.device = device
+
+    def describe_pointer(self, pointer, address):
+        kind, flags = self.unusual_memory.get(address - self.locate(address)[1], (_DEVICE_MEMORY, 0))
+        ctypes.memmove(pointer, struct.pack("<iiQQiI", kind, self.device, address, 0, kind == 3, flags), 32)
 
     def load(self, pointer, image):
         """HIP is given no length: it takes an ELF file to end with its section headers."""
