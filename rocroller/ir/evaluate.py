@@ -182,7 +182,7 @@ class Evaluator:
         return [None] * int(node.attrs["stages"])
 
     def _fill(self, node: Node, ring: list[Array], tile: Array) -> None:
-        ring[0] = tile
+        ring[self.host(node.attrs["trip"]) % len(ring)] = tile
 
     def _copy(self, node: Node, ring: list[Array]) -> None:
         if not node.attrs["piece"]:

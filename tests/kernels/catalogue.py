@@ -206,6 +206,9 @@ CASES = {
     "matmul skinny": Case(_product, _pair(3, 200, 256)),
     "matmul deep": Case(linear, (sample((40, 3000), _half), sample((24, 3000), _half), sample(24, _half))),
     "matmul three stages": Case(_product, _pair(64, 64, 160), options={"stages": 3, "tile": (32, 32, 32)}),
+    "matmul alone": Case(
+        lambda a, b: np.abs(a) @ b, _pair(32, 32, 288), options={"stages": 3, "stream_k": "off", "tile": (32, 32, 32)}
+    ),
     "tile 96 by 48": Case(tiled_product((96, 48), 24), _pair(100, 56, 56), lambda a, b: (a + 1).astype(_half) @ b),
     "tile 5 by 3": Case(tiled_product((5, 3), 7), _pair(11, 7, 16, np.float32), lambda a, b: (a + 1) @ b),
     "odd workgroup": Case(_product, _pair(30, 20, 24), options={"workgroup": 48, "tile": (16, 24, 8)}),
