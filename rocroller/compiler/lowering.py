@@ -19,11 +19,10 @@ from rocroller.ir.expr import Expr, evaluate
 from rocroller.ir.facts import Facts, Guard
 from rocroller.ir.limits import MOST_ARGUMENT_BYTES
 from rocroller.ir.nodes import Buffer, Program, Region
-from rocroller.ir.plan import KernelInfo, Scalar, TensorMap, kernels_of
+from rocroller.ir.plan import TENSOR_MAP_BYTES, KernelInfo, Scalar, TensorMap, kernels_of
 from rocroller.ir.target import Target
 from rocroller.passes.context import Context
 from rocroller.runtime.executable import Executable
-from rocroller.runtime.gpu import TENSOR_MAP_BYTES
 
 
 def first_broken(guards: Iterable[Guard], values: Mapping[str, Any]) -> Guard | None:

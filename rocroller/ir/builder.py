@@ -73,17 +73,21 @@ class Builder:
     def store(self, buffer: Buffer, value: Node, offset: Index, when: Index = 1, scatter: Sequence[Node] = ()) -> Node:
         return self.emit(ops.STORE, (value, *scatter), shape=value.shape, buffer=buffer, offset=offset, when=when)
 
+    def bind(self, variable: Var, value: Index, stop: Index, step: int, dtype: DType) -> None:
+        """Give a variable a value, which is a multiple of `step` from 0 to `stop`."""
+        self.emit(ops.BIND, [self.number(value, dtype)], variable=variable, stop=stop, step=step)
+
     def nest(
         self, op: Op, args: Sequence[Node], regions: Sequence[Region], results: Sequence[Node] = (), **attrs: Any
     ) -> tuple[Node, ...]:
         """A node with regions. Gives its results, which are new parameters."""
         return self.add(Node(op, tuple(args), bool_, (), attrs, self.line, tuple(regions), tuple(results))).results
 
-    def record(self, params: Sequence[Node], body: Callable[..., Sequence[Node]]) -> Region:
+    def record(self, params: Sequence[Node], body: Callable[..., Sequence[Node] | None]) -> Region:
         """The region that `body` builds here when it is given the parameters, yielding what it returns."""
         outer, self.region = self.region, Region(tuple(params))
         try:
-            self.region.yields = tuple(body(*params))
+            self.region.yields = tuple(body(*params) or ())
             return self.region
         finally:
             self.region = outer
@@ -94,7 +98,7 @@ class Builder:
         stop: Index,
         step: Index,
         initial: Sequence[Node],
-        body: Callable[..., Sequence[Node]],
+        body: Callable[..., Sequence[Node] | None],
         **hints: Any,
     ) -> tuple[Node, ...]:
         region, attrs = self.record(parameters_like(initial), body), {"variable": variable, "stop": stop, "step": step}

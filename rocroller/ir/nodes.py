@@ -77,6 +77,11 @@ class Node:
         return tuple([max(int(highest(size)), 1) for size in self.shape])
 
     @property
+    def has_copies(self) -> bool:
+        """Whether several threads hold each of its elements."""
+        return self.layout is None or any(digit.axis is None for digit in self.layout.threads)
+
+    @property
     def is_single(self) -> bool:
         """Whether it has at most one element."""
         return all(highest(size) <= 1 for size in self.shape)

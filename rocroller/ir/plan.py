@@ -12,6 +12,8 @@ from rocroller.ir.errors import Line
 from rocroller.ir.expr import Expr, Index, Var
 from rocroller.ir.nodes import Buffer, Node, Program, Region
 
+TENSOR_MAP_BYTES = 128
+
 
 class Scalar(NamedTuple):
     """A kernel argument of 32 or 64 bits that the host computes, then converts as `dtypes.convert` does."""

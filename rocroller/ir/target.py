@@ -148,6 +148,7 @@ class Target:
     loses_fine_grained_atomics: bool = False  # in managed or host memory, all that PCIe does not carry
     flushes_halves: bool = False  # its products of 16-bit floats take subnormal numbers for zero
     scales_in_turns: bool = False  # the back end scales each product's result as it comes, in the order of the code
+    starts_early: bool = False  # a launch may begin before the stream's last one ends, and its code waits for that
     has_copy_engine: bool = False  # that fetches a box of a TensorMap into shared memory
 
     @property

@@ -18,11 +18,7 @@ def compile_program(program: Program, target: Target, config: Config) -> Binary:
     printers = [AsynchronousPrinter if flag else KernelPrinter for flag in is_asynchronous]
     name = target.name + "a" * any(is_asynchronous)  # these instructions exist on this architecture alone
     header = f".version {_VERSION}\n.target {name}\n.address_size 64\n\n.extern .shared .align 1024 .b8 lds[];\n"
-    text = "\n".join(
-        [
-            header,
-            *(printer(kernel).text(target.name == "sm_90") for printer, kernel in zip(printers, kernels, strict=True)),
-        ]
-    )
+    entries = [printer(kernel).text(target.starts_early) for printer, kernel in zip(printers, kernels, strict=True)]
+    text = "\n".join([header, *entries])
     infos = tuple(KernelInfo(node.attrs["launch"].kernel, node.attrs["launch"].shared_bytes) for node in kernels)
     return Binary(text.encode(), lambda: text, infos)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rocroller.ir import dtypes, ops
 from rocroller.ir.nodes import Buffer, Node, Region
-from rocroller.ir.plan import Launch, Scalar, TensorMap
+from rocroller.ir.plan import TENSOR_MAP_BYTES, Launch, Scalar, TensorMap
 from rocroller.nvptx.arithmetic import register_type, spelling
 from rocroller.nvptx.targets import TYPE_NAMES, WAVE
 
@@ -55,7 +55,7 @@ class KernelPrinter:
                 parameters.append(f"  .param .b64 {name}")
                 self.preamble += f"ld.param.b64 {pointer}, [{name}];", f"cvta.to.global.u64 {pointer}, {pointer};"
             else:
-                parameters.append(f"  .param .align 64 .b8 {name}[128]")
+                parameters.append(f"  .param .align 64 .b8 {name}[{TENSOR_MAP_BYTES}]")
                 self.preamble += f"mov.b64 {pointer}, {name};", f"cvta.param.u64 {pointer}, {pointer};"
                 self.preamble.append(f"prefetch.tensormap [{pointer}];")
         self.shared = self.new("b32")

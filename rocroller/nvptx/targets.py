@@ -104,6 +104,7 @@ _SM_90 = replace(
     ),
     casts=_SM_80.casts | {(dtypes.float8_e4m3fn, dtypes.float32)},  # the reverse saturates, as `astype` does not
     largest_cluster=16,
+    starts_early=True,
     has_copy_engine=True,
 )
 

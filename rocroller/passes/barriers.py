@@ -105,13 +105,12 @@ class _Placer:
             return False
         if "address" in node.attrs or "address" in other.attrs:  # its threads are not those of its layout
             return True
-        has_copies = node.layout is None or any(digit.axis is None for digit in node.layout.threads)
         if node.layout is other.layout is None and ops.LOAD not in (node.op, other.op):
             return False  # thread 0 makes both
         return not (
             earlier.is_comparable
             and other.layout == node.layout
-            and not (has_copies and ops.LOAD in (node.op, other.op))
+            and not (node.has_copies and ops.LOAD in (node.op, other.op))
             and all(len(x.args) == x.value_count for x in (node, other))
             and self.aliasing.same_elements(a, other.attrs["offset"], b, node.attrs["offset"])
         )

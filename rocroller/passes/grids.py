@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from rocroller.ir import expr, ops
@@ -57,6 +57,12 @@ def tile_starts(grid: Node, number: Index, may_be_empty: bool = False) -> list[I
     for axis in _lengthening(grid):  # the longest first, so that the launch ends on short ones
         tiles[axis] = expr.maximum(counts[axis] - 1 - tiles[axis], 0)
     return [tile * step for tile, step in zip(tiles, grid.attrs["steps"], strict=True)]
+
+
+def tile_bindings(grid: Node, number: Index) -> Iterator[tuple[Var, Index, Index, int]]:
+    """What `Builder.bind` needs to put each of a grid's variables in its tile of this number."""
+    attrs = grid.attrs
+    return zip(attrs["variables"], tile_starts(grid, number), attrs["stops"], attrs["steps"], strict=True)
 
 
 def _lengthening(grid: Node) -> list[int]:

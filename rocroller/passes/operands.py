@@ -22,11 +22,7 @@ def align_operands(program: Program, context: Context) -> Program:
     """Give each misaligned operand of a large array-level product a padded copy."""
     if not any(node.op is ops.DOT for node in program.body.body):
         return program
-    aligner = Aligner(context)
-    aligned = aligner.run(program)
-    if not aligner.buffers:
-        return program
-    return drop_dead_nodes(replace(aligned, buffers=(*program.buffers, *aligner.buffers)), context)
+    return Aligner(context).run(program)
 
 
 class Aligner(Rewriter):
@@ -36,8 +32,13 @@ class Aligner(Rewriter):
         super().__init__()
         self.context, self.facts = context, context.facts
         self.buffers: list[Buffer] = []
-
         self.depth = 0
+
+    def run(self, program: Program) -> Program:
+        rewritten = super().run(program)
+        if not self.buffers:
+            return program
+        return drop_dead_nodes(replace(rewritten, buffers=(*program.buffers, *self.buffers)), self.context)
 
     def rewrite_region(self, region: Region) -> Region:
         self.depth += 1

@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from rocroller.ir.errors import DeviceError
-from rocroller.ir.plan import Launch
-from rocroller.runtime.gpu import TENSOR_MAP_BYTES, Calls, Gpu, Sizes, absent, aligned_memory
+from rocroller.ir.plan import TENSOR_MAP_BYTES, Launch
+from rocroller.runtime.gpu import Calls, Gpu, Sizes, absent, aligned_memory
 from rocroller.runtime.launcher import Launcher
 from rocroller.runtime.views import ALIGNMENT
 

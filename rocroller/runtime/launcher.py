@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rocroller.ir import dtypes
-from rocroller.ir.plan import Launch, Scalar, TensorMap
-from rocroller.runtime.gpu import TENSOR_MAP_BYTES, Gpu, aligned_memory
+from rocroller.ir.plan import TENSOR_MAP_BYTES, Launch, Scalar, TensorMap
+from rocroller.runtime.gpu import Gpu, aligned_memory
 
 PACKING_ERRORS = (struct.error, OverflowError, TypeError)  # a number that must wrap, overflow or be truncated
 

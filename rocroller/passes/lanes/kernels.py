@@ -12,7 +12,7 @@ from rocroller.ir.plan import Launch, Scalar, TensorMap
 from rocroller.passes.accesses import Indices
 from rocroller.passes.aliasing import written_by
 from rocroller.passes.context import Context
-from rocroller.passes.grids import by_chiplet, has_product, map_kernels, tile_counts, tile_starts
+from rocroller.passes.grids import by_chiplet, has_product, map_kernels, tile_bindings, tile_counts
 from rocroller.passes.lanes.graph import LaneBuilder
 from rocroller.passes.lanes.indices import IndexLowering
 from rocroller.passes.lanes.tiles import TileLowering
@@ -42,9 +42,7 @@ def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
     if has_product(grid) and "keeps_order" not in grid.attrs and context.target.chiplets > 1:
         tile = Var("tile", 0, 2**31 - 2)
         index.variables[tile] = index.value(by_chiplet(index.tile, count, context.target.chiplets), int32)
-    for variable, start, step in zip(
-        grid.attrs["variables"], tile_starts(grid, tile), grid.attrs["steps"], strict=True
-    ):
+    for variable, start, _, step in tile_bindings(grid, tile):
         dtype = index.type_for(variable)
         index.variables[variable] = b.pure(
             ops.MULTIPLY, (index.value(start // step, dtype), index.value(step, dtype)), dtype

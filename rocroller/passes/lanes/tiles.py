@@ -262,7 +262,7 @@ def _writes_copies_to_shared(node: Node) -> bool:
     if node.op not in (ops.TO_SHARED, ops.FILL) and not (node.op is ops.STORE and "address" in node.attrs):
         return False
     tile = node.args[node.op is ops.FILL]
-    return tile.dtype in FLOATS and (tile.layout is None or any(digit.axis is None for digit in tile.layout.threads))
+    return tile.dtype in FLOATS and tile.has_copies
 
 
 def _through(view: Node, frame: Frame) -> Frame:

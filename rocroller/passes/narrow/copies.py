@@ -5,8 +5,6 @@ Transposed, they take a few. Elements of 4 or 6 bits would have to be packed aga
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from rocroller.ir import dtypes, expr, ops, packing
 from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Node, Program, Shape
@@ -15,7 +13,6 @@ from rocroller.passes.context import Context
 from rocroller.passes.narrow.factors import Factor, Sample, factors_of
 from rocroller.passes.narrow.plans import Place, plan_product
 from rocroller.passes.operands import Aligner
-from rocroller.passes.simplify import drop_dead_nodes
 
 _LEAST_WORK = 1 << 35  # multiply-adds that make up for the launches
 _LEAST_REUSE = 1024
@@ -25,13 +22,7 @@ def arrange_operands(program: Program, context: Context) -> Program:
     """Give a large array-level product data that is packed and aligned, and scales that are adjacent across rows."""
     if not any(node.op is ops.DOT and plan_product(node, factors_of(node), context) for node in program.body.body):
         return program
-    arranger = _Arranger(context)
-    arranged = arranger.run(program)
-    return (
-        drop_dead_nodes(replace(arranged, buffers=(*program.buffers, *arranger.buffers)), context)
-        if arranger.buffers
-        else program
-    )
+    return _Arranger(context).run(program)
 
 
 class _Arranger(Aligner):

@@ -9,7 +9,7 @@ from rocroller.ir.builder import Builder, substituting
 from rocroller.ir.dtypes import int32
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Node, Region
-from rocroller.passes.grids import tile_counts, tile_starts
+from rocroller.passes.grids import tile_bindings, tile_counts, tile_starts
 
 
 class Rounds:
@@ -38,21 +38,18 @@ class Rounds:
         awaits = [node for node in rest if node.op is ops.AWAIT_PUTS]
         is_deferred = len(awaits) == 1 == sum("shared_bytes" in node.attrs for node in Region(body=rest).walk())
 
-        def one_round() -> tuple[()]:
+        def one_round() -> None:
             following = expr.minimum(self.tile + self.workers, expr.maximum(self.tiles - 1, 0))
-            for starts, tile in ((self.next_starts, self.tile), (self.next_starts.values(), following)):
-                bounds = zip(
-                    starts, tile_starts(self.grid, tile), *(grid.attrs[x] for x in ("stops", "steps")), strict=True
-                )
-                for variable, start, stop, step in bounds:
-                    b.emit(ops.BIND, [b.number(start, int32)], variable=variable, stop=stop, step=step)
+            for variable, start, stop, step in tile_bindings(self.grid, self.tile):
+                b.bind(variable, start, stop, step, int32)
+            for variable, start, stop, step in tile_bindings(self.grid, following):
+                b.bind(self.next_starts[variable], start, stop, step, int32)
             for node in rest:
                 if is_deferred and node is awaits[0].args[0]:  # nothing else uses that memory, so the wait can be late
                     b.emit(ops.AWAIT_PUTS)
                     b.emit(ops.BARRIER, orders_global=False)
                 if not (is_deferred and node is awaits[0]):
                     b.add(node)
-            return ()
 
         b.loop(self.number, expr.cdiv(self.tiles - self.worker, self.workers), 1, (), one_round)
         if is_deferred:

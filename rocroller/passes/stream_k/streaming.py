@@ -16,7 +16,7 @@ from rocroller.ir.expr import Expr, Index, Var
 from rocroller.ir.nodes import Buffer, Node, Program, Region, Role, Shape, contiguous_strides, parameter
 from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.context import Context
-from rocroller.passes.grids import tile_counts, tile_starts
+from rocroller.passes.grids import tile_bindings, tile_counts
 from rocroller.passes.loops import trip_of
 from rocroller.passes.simplify import drop_dead_nodes
 from rocroller.passes.stream_k.shares import Shares
@@ -109,26 +109,25 @@ class _Streamer:
 
     def kernel(self, bounds: Sequence[tuple[Var, Index, int]], body: Callable[..., None], **hints: Any) -> None:
         variables, stops, steps = zip(*bounds, strict=True)
-        region = self.b.record((), lambda: body(*variables) or ())  # type: ignore[func-returns-value]
+        region = self.b.record((), lambda: body(*variables))
         self.b.nest(ops.GRID, (), [region], variables=variables, stops=stops, steps=steps, **hints)
 
     def named(self, x: Index, stop: Index, step: int = 1, variable: Var | None = None) -> Var:
         """A variable for a multiple of `step` from 0 to `stop`, so that what is built on it stays short."""
         variable = self.variable() if variable is None else variable
         is_small = self.context.facts.holds(expr.less(stop, 2**30), "indices fit in 32 bits")
-        self.b.emit(ops.BIND, [self.b.number(x, int32 if is_small else int64)], variable=variable, stop=stop, step=step)
+        self.b.bind(variable, x, stop, step, int32 if is_small else int64)
         return variable
 
     def enter(self, tile: Index) -> None:
         """Give the grid's variables their values in a tile."""
-        bounds = (self.grid.attrs[name] for name in ("stops", "steps", "variables"))
-        for start, *bound in zip(tile_starts(self.grid, tile), *bounds, strict=True):
-            self.named(start, *bound)
+        for variable, start, stop, step in tile_bindings(self.grid, tile):
+            self.named(start, stop, step, variable)
 
     def branch(self, condition: Index, taken: Callable[[], None], other: Callable[[], None] = lambda: None) -> None:
         if not isinstance(condition, Expr):
             return taken() if condition else other()
-        arms = [self.b.record((), lambda: arm() or ()) for arm in (taken, other)]  # noqa: B023
+        arms = [self.b.record((), arm) for arm in (taken, other)]
         self.b.nest(ops.BRANCH, [self.b.number(condition, bool_)], arms)
 
     def copy(self, copier: ExpressionRewriter, nodes: Sequence[Node]) -> None:
@@ -154,7 +153,7 @@ class _Streamer:
             return
         later = self.variable()
         count = self.named(expr.cdiv(end, trips) - tile, shares.tiles)
-        self.b.loop(later, count, 1, (), lambda: self.make_segment(sharer, tile + later, first, end) or ())  # type: ignore[func-returns-value]
+        self.b.loop(later, count, 1, (), lambda: self.make_segment(sharer, tile + later, first, end))
 
     def make_segment(self, sharer: Index, tile: Index, first: Index, end: Index) -> None:
         """Those of a workgroup's trips that belong to one tile."""
