@@ -21,7 +21,9 @@ def __getattr__(name: str) -> _typing.Any:
         public = _importlib.import_module(f"{__name__}.public")
         globals().update({each: getattr(public, each) for each in public.__all__}, __all__=public.__all__)
     if name not in globals():
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        in_numpy = not name.startswith("_") and name in vars(_importlib.import_module("numpy"))
+        hint = f". Kernels call NumPy's own functions: try `np.{name}`" * in_numpy
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
     return globals()[name]
 
 

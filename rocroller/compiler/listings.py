@@ -37,7 +37,8 @@ def _kernels(made: Lowering) -> Iterator[str]:
     for kernel in made.code.kernels:
         launch = launches[kernel.name]
         try:
-            workgroups = f"{evaluate(launch.workgroups, made.request.values):,} workgroups"
+            count = evaluate(launch.workgroups, made.request.values)
+            workgroups = f"{count:,} workgroup{'s' * (count != 1)}"
         except KeyError:  # it depends on the trip of a loop on the host
             workgroups = "workgroups"
         facts = [f"{workgroups} of {launch.workgroup} workitems", f"{kernel.lds_bytes:,} bytes of shared memory"]

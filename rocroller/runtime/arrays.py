@@ -86,6 +86,29 @@ class Array:
             raise ValueError(describe(f"An array on {self.device} cannot become a NumPy array without a copy."))
         return np.asarray(staging.fetch(self._view), dtype)
 
+    # These wait for the device and read the array, so that a kernel's result can steer the host.
+
+    def item(self) -> Any:
+        return np.asarray(self).item()
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __eq__(self, other: object) -> Any:
+        """By element, on the host. Python's default would quietly compare identities."""
+        return np.asarray(self) == np.asarray(other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != np.asarray(other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    __hash__ = object.__hash__
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_of(self._view.gpu)
 
@@ -109,6 +132,9 @@ class Array:
         if isinstance(view.owner, Block):
             view.owner.is_shared = True
         return dlpack.write(view, max_version, is_copy=bool(copy))
+
+
+_COMPARABLE = (Array, np.ndarray, np.generic, int, float, list, tuple)
 
 
 def empty(shape: tuple[int, ...], dtype: dtypes.DType, gpu: Gpu) -> Array:

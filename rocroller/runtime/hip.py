@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -59,7 +60,8 @@ def open_gpu(ordinal: int) -> Gpu:
         with _preferring_the_loaded_runtime():
             status, count = driver.hipGetDeviceCount()
     except RuntimeError as error:
-        reason = f"ROCm's libamdhip64 does not load ({str(error).strip()}); ROCM_PATH may name its installation"
+        said = re.sub(r"'?b'([^']*)'+", r"\1", str(error).strip())  # hip-python formats bytes into its message
+        reason = f"ROCm's libamdhip64 does not load ({said}); ROCM_PATH may name its installation"
         raise absent(name, reason, worth_telling=os.path.exists(_KERNEL_DRIVER)) from None
     if status:
         raise absent(name, f"hipGetDeviceCount answers {status.name}", status != driver.hipError_t.hipErrorNoDevice)

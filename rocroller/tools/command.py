@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from rocroller import __version__, emulator
-from rocroller.compiler import cache, files, targets
+from rocroller.compiler import cache, files
 from rocroller.compiler.arguments import Arguments, Spec, spec
 from rocroller.compiler.kernel import Kernel, kernel
 from rocroller.ir import dtypes
@@ -28,8 +28,9 @@ from rocroller.tools.profiling import profile
 from rocroller.tools.sandbox import Sandbox, agree
 from rocroller.tools.tuning import tune
 
-_ARRAY, _SCALAR = re.compile(r"(\w+)\[([\d, ]*)\]"), re.compile(r"(\w+)\((.*)\)")
-_VIEWS = ("explain", "assembly", "ir", "dot", "yaml", "c_header")
+_ARRAY, _SCALAR = re.compile(r"(\w+)\[(.*)\]"), re.compile(r"(\w+)\((.*)\)")
+_VIEWS_OF_A_PASS = ("ir", "dot", "yaml")
+_VIEWS = ("explain", "assembly", *_VIEWS_OF_A_PASS, "c_header")
 _ROWS_CHECKED, _TIMED_CALLS = 64, 20
 _ARGUMENTS = "an array as float16[64,32]; a NumPy scalar as int32(7); anything else as a Python literal"
 
@@ -47,9 +48,17 @@ def _literal(text: str) -> Any:
 
 def _argument(text: str) -> Any:
     if array := _ARRAY.fullmatch(text):
-        return spec([int(size) for size in array[2].split(",") if size.strip()], array[1])
+        if array[1] not in dtypes.BY_NAME:  # NumPy's short names count bytes, so its i8 would be an int64
+            raise _Failure(f"{text} names no dtype.\nInstead, use one of {', '.join(sorted(dtypes.BY_NAME))}.")
+        sizes = [size.strip() for size in array[2].split(",") if size.strip()]
+        if not all(map(str.isdecimal, sizes)):
+            raise _Failure(f"{text} has no valid shape.\nInstead, write {_ARGUMENTS}.")
+        return spec(list(map(int, sizes)), dtypes.BY_NAME[array[1]])
     if (scalar := _SCALAR.fullmatch(text)) and scalar[1] in dtypes.BY_NAME:
-        return dtypes.BY_NAME[scalar[1]].type(_literal(scalar[2]))
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError):
+            if not np.ndim(number := dtypes.BY_NAME[scalar[1]].type(_literal(scalar[2]))):
+                return number
+        raise _Failure(f"{text} is not one number of that type.\nInstead, write {_ARGUMENTS}.")
     return _literal(text)
 
 
@@ -76,7 +85,8 @@ def _subject(flags: argparse.Namespace) -> tuple[Any, list[Any]]:
     args = [_argument(text) for text in flags.args]
     if not path.endswith(".py"):
         if "workgroup" not in flags or flags.grid is None or flags.workgroup is None:
-            raise _Failure("A code object can be checked or profiled, and needs --grid and --workgroup.")
+            needs = "A code object can be checked or profiled, and needs --grid and --workgroup."
+            raise _Failure(f"{needs} {path} is taken for one, since its name does not end in .py.")
         return (files.read(path), name), args
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
     found = runpy.run_path(path, run_name="rocroller_kernels").get(name)
@@ -94,7 +104,7 @@ def _info(flags: argparse.Namespace) -> None:
                 gpu = devices.gpu(vendor, ordinal)
             except DeviceError as error:
                 if not ordinal:
-                    print(f"{vendor}: {_cause_of(error)}")
+                    print(_cause_of(error))
                 break
             print(f"{gpu.name}: {gpu.architecture}, {gpu.compute_units} compute units")
     print("emulators:", *[devices.Emulator(name).name for name in devices.AMD_ARCHITECTURES])
@@ -102,6 +112,8 @@ def _info(flags: argparse.Namespace) -> None:
 
 
 def _compile(flags: argparse.Namespace) -> None:
+    if flags.after and flags.show not in _VIEWS_OF_A_PASS:
+        raise _Failure(f"--after needs --show with one of {', '.join(_VIEWS_OF_A_PASS)}.")
     subject, args = _subject(flags)
     compiled = subject.compile(*args, target=flags.target)
     if flags.output:
@@ -180,7 +192,7 @@ def _gemm(flags: argparse.Namespace) -> None:
         seconds = device.seconds_of(lambda: [function(*args).shape for _ in range(_TIMED_CALLS)]) / _TIMED_CALLS
         print(f"{seconds * 1e6:.1f} microseconds, {2 * m * n * k / seconds / 1e12:.1f} TFLOP/s")
     else:
-        print(profile(function, *args, target=targets.of_device(device).name))
+        print(profile(function, *args, target=device.architecture))
 
 
 def _selftest(flags: argparse.Namespace) -> None:
@@ -220,7 +232,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--code-object", metavar="FILE")
     command(_check, "Run on random arrays: beside the reference, or under the emulator's checks.", either)
     add = command(_profile, "Model the cycles on an AMD GPU.", either)
-    add("--target")
+    add("--target", help="by default, the named AMD device's, or else gfx942")
     add("--html", metavar="FILE")
     command(_tune, "Search the options.", python)
     command(_cache, "Show the disk cache.")("--clear", action="store_true")

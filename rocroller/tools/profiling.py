@@ -13,20 +13,20 @@ from rocroller.compiler.arguments import Spec
 from rocroller.compiler.compiled import Compiled, LaunchInfo
 from rocroller.compiler.kernel import Kernel, KernelOnGrid
 from rocroller.ir.errors import TargetError, describe
+from rocroller.runtime import devices
 from rocroller.runtime.frameworks import operand_of
 from rocroller.runtime.views import ALIGNMENT
 
 if TYPE_CHECKING:
     from rocroller.emulator.profiling.report import Profile
 
-_DEFAULT_TARGET = "gfx942"
-
 
 def profile(
     kernel: Kernel | KernelOnGrid | Compiled, /, *args: Any, target: str | None = None, **kwargs: Any
 ) -> Profile:
-    """Model the cycles that a call would take on an AMD GPU, by default gfx942. No GPU is needed.
+    """Model the cycles that a call would take on an AMD GPU. No GPU is needed.
 
+    The target defaults to that of the AMD device that `rr.device` or ROCROLLER_DEVICE names, or else to gfx942.
     Any array may be an `rr.spec`, which reads as zeros. No argument is changed."""
     from rocroller.emulator import Blank
     from rocroller.emulator.profiling.report import Profile
@@ -78,6 +78,12 @@ def _private(arg: Any) -> Any:
     return copy
 
 
+def _default_target() -> str:
+    named = devices.requested()
+    is_amd = named and named.architecture in devices.AMD_ARCHITECTURES
+    return named.architecture if named and is_amd else devices.DEFAULT_ARCHITECTURE
+
+
 def _compiled(kernel: object, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None) -> Compiled:
     if not isinstance(kernel, Kernel | KernelOnGrid | Compiled):
         cause = f"rr.profile takes a kernel, not a {type(kernel).__name__}."
@@ -87,8 +93,8 @@ def _compiled(kernel: object, args: tuple[Any, ...], kwargs: dict[str, Any], tar
             raise TargetError.at(f"Kernel {kernel.name} was compiled for {kernel.target}, not {target}.")
         compiled = kernel
     else:
-        compiled = kernel.compile(*args, target=target or _DEFAULT_TARGET, **kwargs)
-    if not compiled.target.startswith("gfx"):
+        compiled = kernel.compile(*args, target=target or _default_target(), **kwargs)
+    if compiled.target not in devices.AMD_ARCHITECTURES:
         raise TargetError.at(f"There is no cycle model of {compiled.target}.", fix="profile for an AMD target")
     return compiled
 

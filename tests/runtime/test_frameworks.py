@@ -97,3 +97,17 @@ with pytest.raises(TypeError, match="x is being traced by JAX"):
 assert (jax.jit(lambda x: jax.pure_callback(rr.kernel(increment), x, x))(x) == x + 1).all()
 """
     subprocess.run([sys.executable, "-c", source], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_an_array_is_read_where_python_needs_its_value():
+    with rr.device("emulator"):
+        x = rr.asarray([0.0, 2.5])
+        assert (bool(x[:1]), bool(x[1]), float(x[1]), int(x[1]), x[1].item()) == (False, True, 2.5, 2, 2.5)
+        assert ((x == rr.asarray([0.0, 1.0])).tolist(), (x != 0).tolist()) == ([True, False], [False, True])
+        with pytest.raises(ValueError, match="ambiguous"):
+            bool(x)
+
+
+def test_a_numpy_function_that_is_sought_among_ours_is_pointed_to():
+    with pytest.raises(AttributeError, match=r"try `np\.exp`"):
+        rr.exp  # noqa: B018

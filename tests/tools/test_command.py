@@ -65,6 +65,10 @@ def test_gemm_validates_and_models(run, flags):
     assert "TFLOP" not in printed
 
 
+def test_profile_models_the_named_device(run):
+    assert "on gfx90a" in run("profile", f"{FILE}:increment", "float32[64]", "--device", "emulator:gfx90a")
+
+
 def test_gemm_and_info_on_a_gpu(run, gpu):
     assert "TFLOP/s" in run("gemm", "-m", "16", "-n", "16", "-k", "16", "--device", gpu)
     assert f"\n{gpu}: " in run("info")
@@ -93,6 +97,11 @@ def test_cache_counts_and_clears(run, monkeypatch):
         (("compile", *LINEAR, "--target", "gfx1"), "No target is named 'gfx1'.\nInstead"),
         (("compile", *LINEAR, "--option", "size=1"), "A kernel has no option 'size'"),
         (("compile", *LINEAR[:-1], "float16[5]"), f"{FILE}:"),
+        (("compile", *LINEAR[:-1], "i8[24]"), "i8[24] names no dtype"),
+        (("compile", *LINEAR[:-1], "float16[4x6]"), "float16[4x6] has no valid shape"),
+        (("compile", *LINEAR[:-1], "float16(4,6)"), "float16(4,6) is not one number"),
+        (("compile", *LINEAR[:-1], "int8(300)"), "int8(300) is not one number"),
+        (("compile", *LINEAR, "--after", "fuse"), "--after needs --show"),
         (("check", "x.hsaco:f"), "A code object can be checked or profiled, and needs"),
     ],
 )
