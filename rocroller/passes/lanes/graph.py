@@ -86,13 +86,13 @@ class LaneBuilder(Builder):
         self._define(node.results, depth)
         return node
 
-    def record(self, params: Sequence[Node], body: Callable[..., Sequence[Node]], hoists: bool = True) -> Region:
+    def record(self, params: Sequence[Node], body: Callable[..., Sequence[Node] | None], hoists: bool = True) -> Region:
         self._place_reads()
         floor, known, region = self._floor, len(self._known), Region(tuple(params))
         self._open.append(region)
         self._floor = floor if hoists else len(self._open) - 1
         self._define(params, len(self._open) - 1)
-        region.yields = tuple(body(*params))
+        region.yields = tuple(body(*params) or ())
         self._place(region.yields)
         self._place_reads()
         self._open.pop()
