@@ -144,6 +144,8 @@ def product_times(
 
     `largest` bounds a tile's area, and a side that repeats is a multiple of `step`."""
     chip, found, fastest = Chip(*numbers), {}, inf
+    if n % 4:  # odd rows are stored well only by way of shared memory
+        largest = min(largest, chip.shared_bytes // max(itemsize, 2))
     moved = batches * ((m + n) * k * itemsize + m * n * max(itemsize, 2))
     least = moved / chip.memory_rate + _ENDS
     for place in range(len(TILES) * len(ROW_BYTES)):
