@@ -193,4 +193,4 @@ def _warn_of_no_effect(function: Callable[..., Any], trace: Trace) -> None:
     line = _first_line(function) or trace.line or Line("<unknown>", 0)
     cause = f"Kernel {_name_of(function)} stores nothing and returns nothing."
     fix = "assign into the output, as in `out[...] = y`, since `out = y` only rebinds a name"
-    warnings.warn_explicit(describe(cause, line, fix), UserWarning, line.file, line.number)
+    warnings.warn_explicit(f"{cause} Instead, {fix}.", UserWarning, line.file, line.number)  # which quotes the line

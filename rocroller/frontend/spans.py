@@ -29,6 +29,10 @@ class Span:
         if isinstance(count, Expr):
             current().spans.setdefault(count, self)
 
+    def __iter__(self) -> NoReturn:
+        fix = "give `rr.grid` a size for each name, as in `for m, n in rr.grid((rows, columns), (64, 64))`"
+        raise TypeError(describe("A span covers one axis, and cannot be unpacked or looped over.", fix=fix))
+
     def _field(self, value: Index) -> Any:
         enter()
         values.usable(self.anchor)

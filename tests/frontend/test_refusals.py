@@ -15,6 +15,9 @@ from tests.frontend.tracing import assert_matches, evaluated, sample
 # Bodies of `def body(x, a, out, n)`, under a heading with the error and a phrase of it. `#!` marks each line that the
 # message must name. x and out have 6 elements, `a` is 5 by 3, and n is 4.
 CASES = """
+== TypeError: covers one axis
+for m, k in rr.grid(6, 4):  #!
+    out[m] = 1
 == TraceError: does not outlive one run
 total = 0
 for i in rr.range(n):

@@ -88,7 +88,7 @@ class Emitter:
         if split:
             self.part = self.surroundings.variable()
             bounds.append((self.part, self.part_count, 1))
-        line, region = self.b.line, self.b.record((), lambda: body() or ())  # type: ignore[func-returns-value]
+        line, region = self.b.line, self.b.record((), body)
         variables, stops, steps = zip(*bounds, strict=True) if bounds else ((), (), ())
         self.b.line = line
         hints: dict[str, Any] = {name: True for name in ("may_cluster", "is_brief") if getattr(self.tiling, name)}
