@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rocroller.ir.errors import Line
-from rocroller.ir.expr import Expr, Index, conjuncts, evaluate, not_
+from rocroller.ir.expr import Expr, Index, Var, conjuncts, evaluate, not_
+
+_PLAIN = re.compile(r"\([^()]{,60}\)")  # one sum or product
 
 
 class Guard(NamedTuple):
@@ -18,6 +21,13 @@ class Guard(NamedTuple):
     required: bool
     reason: str  # in the user's words, as what was assumed
     line: Line | None = None
+
+
+def spoken(x: Index) -> str:
+    """A size in a guard's reason. A long formula would tell the user nothing."""
+    if not isinstance(x, Expr) or type(x) is Var or _PLAIN.fullmatch(str(x)):
+        return str(x)
+    return f"a size that follows from {' and '.join(sorted(map(str, x.free)))}"
 
 
 class Facts:

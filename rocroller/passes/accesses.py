@@ -8,7 +8,7 @@ from math import gcd, inf
 
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import Call, Expr, Index, Var
-from rocroller.ir.facts import Facts
+from rocroller.ir.facts import Facts, spoken
 from rocroller.ir.nodes import Buffer, Node, contiguous_strides
 from rocroller.passes.aliasing import Aliasing, written_by
 
@@ -96,7 +96,9 @@ class Indices:
         if factor == 1 or any(self._atom_is_multiple(atom, factor) for atom in atoms if atom not in host):
             return True
         product = expr.product(host)
-        return may_guard and self.facts.holds(expr.zero(product % factor), f"{product} is a multiple of {factor}")
+        return may_guard and self.facts.holds(
+            expr.zero(product % factor), f"{spoken(product)} is a multiple of {factor}"
+        )
 
     def _atom_is_multiple(self, atom: Expr, factor: int) -> bool:
         if atom in self.ranges:

@@ -10,6 +10,7 @@ from typing import Any
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import ExpressionRewriter
 from rocroller.ir.expr import Index, Var
+from rocroller.ir.facts import spoken
 from rocroller.ir.loop_costs import ROW_BYTES, tile_at
 from rocroller.ir.nodes import Buffer, Node, Program
 from rocroller.ir.target import Target
@@ -51,7 +52,7 @@ def shrunk(size: int, context: Context, least: int = 1, every: int = 1, phase: i
 
 def at_most(extent: Index, limit: int, context: Context) -> bool:
     facts = context.facts
-    return facts.is_host(extent) and facts.prefers(expr.at_most(extent, limit), f"{extent} is at most {limit}")
+    return facts.is_host(extent) and facts.prefers(expr.at_most(extent, limit), f"{spoken(extent)} is at most {limit}")
 
 
 def tile_limits(target: Target, itemsize: int, sums: int = 1) -> tuple[int, int]:

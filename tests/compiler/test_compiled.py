@@ -26,6 +26,20 @@ def test_code_from_specs_runs_on_arrays_of_other_sizes(device):
     assert_array_equal(np.asarray(compiled(x)), floats(16, 192) + 1)
 
 
+@pytest.mark.parametrize("function", [lambda x: x @ x.T, lambda x: x.sum(0), lambda x: x.T - x.max(1)])
+def test_code_for_a_huge_odd_size_takes_small_ones(function):
+    compiled = rr.kernel(function).compile(rr.spec((300001, 300001), rr.float32), target="gfx942")
+    for shape in ((1, 1), (8, 8), (33, 101)):
+        x = np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32)
+        np.testing.assert_array_equal(compiled(x), function(x))
+
+
+def test_a_broken_guard_names_the_sizes_and_not_their_formula():
+    compiled = rr.kernel(lambda x: x.sum()).compile(rr.spec((1024, 1024), rr.float16), target="gfx942")
+    with pytest.raises(rr.GuardError, match="a size that follows from x_size0 and x_size1 is at most"):
+        compiled.launches(rr.spec((4096, 4096), rr.float16))
+
+
 def test_an_amd_target_runs_on_its_own_emulator_when_none_is_named():
     assert_array_equal(rr.kernel(increment).compile(floats(3), target="gfx950")(floats(3)), floats(3) + 1)
 

@@ -10,6 +10,7 @@ from math import prod
 from rocroller.ir import expr, ops
 from rocroller.ir.errors import describe
 from rocroller.ir.expr import Index
+from rocroller.ir.facts import spoken
 from rocroller.ir.nodes import Role
 from rocroller.passes import tiling
 from rocroller.passes.accesses import contiguous_axis
@@ -172,7 +173,7 @@ class _Streaming:
 
 def _surely_within(extent: Index, size: int, context: Context) -> bool:
     facts = context.facts
-    return facts.is_host(extent) and facts.holds(expr.at_most(extent, size), f"{extent} is at most {size}")
+    return facts.is_host(extent) and facts.holds(expr.at_most(extent, size), f"{spoken(extent)} is at most {size}")
 
 
 def _arithmetic(kernel: Fused) -> int:
@@ -228,7 +229,7 @@ def _whole_axes(
             sizes[axis] = max(extent, 1)
             continue
         below, size = tiling.size_class(max(facts.example(extent), shortest), 4 if is_large else 2)
-        sizes[axis], reason = size, f"{extent}, which is reduced, is"
+        sizes[axis], reason = size, f"{spoken(extent)}, which is reduced, is"
         facts.holds(expr.at_most(extent, size), f"{reason} at most {size}")
         if size > shortest and (facts.holds if is_large else facts.prefers)(
             expr.less(below, extent), f"{reason} over {below}"

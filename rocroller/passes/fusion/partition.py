@@ -13,6 +13,7 @@ from typing import Any
 from rocroller.ir import expr, ops
 from rocroller.ir.dtypes import DType
 from rocroller.ir.expr import Expr, Index
+from rocroller.ir.facts import spoken
 from rocroller.ir.limits import is_deep
 from rocroller.ir.nodes import Buffer, Node, Region, Role, Shape
 from rocroller.passes.aliasing import Aliasing, written_by
@@ -130,7 +131,7 @@ class Partition:
             if (place := next((key for key in keys if key in self.wanted[value]), None)) is None:
                 break
             places.append(place)
-        is_all = self.aliasing.facts.holds(expr.at_most(size, len(places)), f"{size} is at most {len(places)}")
+        is_all = self.aliasing.facts.holds(expr.at_most(size, len(places)), f"{spoken(size)} is at most {len(places)}")
         return places if is_all else []
 
     def covers(self, kernel: Fused, shape: Shape, index: Sequence[Index], when: Index) -> bool:

@@ -12,6 +12,7 @@ from rocroller.ir import expr, ops
 from rocroller.ir.builder import Rewriter, substituting
 from rocroller.ir.dtypes import bool_, float32, float64
 from rocroller.ir.expr import Index, Var
+from rocroller.ir.facts import spoken
 from rocroller.ir.nodes import Node, Program, Region, parameter
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.axes import longest_resident
@@ -99,7 +100,7 @@ class _Restater(Rewriter):
         lengths, varying = [x for x in extents if isinstance(x, int)], [x for x in extents if not isinstance(x, int)]
         if not varying:
             return lengths if 0 < prod(lengths) <= _MOST_UNROLLED and self.is_better_unrolled(node) else None
-        extent, reason = extents[0], f"{extents[0]}, which is reduced, is"
+        extent, reason = extents[0], f"{spoken(extents[0])}, which is reduced, is"
         if len(extents) > 1 or node.attrs["identity"] is None or not self.is_better_unrolled(node):
             return None
         if not self.facts.holds(expr.at_most(extent, _MASKED_LENGTH), f"{reason} at most {_MASKED_LENGTH}"):
