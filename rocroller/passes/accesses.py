@@ -215,7 +215,7 @@ class Indices:
         """For choosing among codes that are all right."""
         if (most := self._magnitude(x)) is None or not self.facts.is_host(limit):
             return False
-        return self.facts.prefers(expr.less(most, limit), f"a loop ends before {limit}")
+        return self.facts.prefers(expr.less(most, limit), f"{spoken(most)} is below {spoken(limit)}")
 
     def is_small(self, buffer: Buffer) -> bool:
         """Whether every element is at a byte offset that is a non-negative int32."""

@@ -9,7 +9,7 @@ from typing import Any
 from rocroller.ir import expr, ops
 from rocroller.ir.builder import ExpressionRewriter, Rewriter
 from rocroller.ir.dtypes import bool_
-from rocroller.ir.expr import Expr, Index
+from rocroller.ir.expr import Call, Expr, Index
 from rocroller.ir.nodes import Node, Program, Region, parameters_like
 from rocroller.passes.accesses import Indices, contiguous_axis
 from rocroller.passes.context import Context
@@ -48,8 +48,15 @@ class _Separator(Rewriter):
         axis = contiguous_axis(node.attrs["offset"], node.shape)
         if axis is None or self.indices.facts.is_host(size := node.shape[axis]) or self.indices.widest(node, axis) > 1:
             return None
+        if self.is_never_whole(size):
+            return None
         whole = node.copy(shape=(*node.shape[:axis], _whole(size), *node.shape[axis + 1 :]))
         return size if isinstance(size, Expr) and self.indices.widest(whole, axis) > 1 else None
+
+    def is_never_whole(self, size: Index) -> bool:
+        """As where a tile reads a total from each tile before it, and has room for more than there are."""
+        bounds = size.args if type(size) is Call and size.function == "min" else ()
+        return any(x in self.indices.ranges and self.indices.is_below(x, _whole(size) + 1) for x in bounds)
 
     def rule(self, node: Node) -> Node:
         node = self.keep(node)

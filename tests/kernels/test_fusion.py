@@ -260,3 +260,13 @@ def test_a_scalar_that_the_kernel_also_writes_is_read_again(device):
     assert out[0] == 33
     step(state, state, out)
     assert out[0] == 54
+
+
+def test_a_long_ragged_scan_moves_its_whole_tiles_as_vectors():
+    """The totals of the earlier tiles never fill a tile, which must not keep the array's own from counting as whole."""
+    x = sample(40001, np.int32)
+    compiled = rr.kernel(lambda x: x.cumsum()).compile(x, target="gfx942")
+    launches = rr.profile(compiled, x).launches
+    stores = [each for each in launches[-1].instructions if each.instruction.row.name == "buffer_store_dwordx4"]
+    assert stores
+    assert all(each.executions for each in stores)
