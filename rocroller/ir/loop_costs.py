@@ -27,7 +27,7 @@ SHORTEST_PART = 2  # trips
 
 _RELATIVE_RATES = {1: 2.0, 2: 1.0, 4: 0.125, 8: 0.125}  # of multiplying, by the operands' item size
 ROW_BYTES = (128, 256)  # of a tile along k: whole cache lines. The longer is for small tiles
-_TRIP_BYTES = 32 << 10  # loaded by a compute unit in each trip, to keep memory busy
+TRIP_BYTES = 32 << 10  # loaded by a compute unit in each trip, to keep memory busy
 _OTHER_REGISTER_BYTES = 64 << 10  # of a workgroup, beside its tiles
 MANY_TRIPS = 8
 _PER_TRIP, _LATENCY, _ENDS, _SECOND_KERNEL, _LAUNCH = 130, 1300, 3500, 3800, 2000
@@ -91,7 +91,7 @@ def _longer(a: float, b: float, sharpness: float) -> float:
 def _launch_time(workgroups: int, trips: int, trip: Trip, written: float, chip: Chip) -> float:
     """Workgroups that fit together fill each other's waits, until the compute unit is always busy."""
     share, resident, each = _cdiv(workgroups, chip.units), chip.resident(trip), _trip_time(trip, chip)
-    is_alone = min(share, resident) == 1 or share * trip.loaded <= _TRIP_BYTES
+    is_alone = min(share, resident) == 1 or share * trip.loaded <= TRIP_BYTES
     ahead = _MOST_AHEAD if is_alone and (chip.copies_directly or trips >= MANY_TRIPS) else 1
     own = _PER_BYTE * (trip.summed + trip.loaded)
     writing = _WRITING * written * min(workgroups, chip.units) / chip.memory_rate
@@ -137,6 +137,12 @@ def tile_at(place: int, itemsize: int) -> tuple[int, int, int]:
     return *TILES[place // len(ROW_BYTES)], ROW_BYTES[place % len(ROW_BYTES)] // itemsize
 
 
+def deepest(rows: int, columns: int, itemsize: int) -> int:
+    """The most that a tile may measure along k."""
+    is_small = (rows + columns) * ROW_BYTES[1] <= TRIP_BYTES
+    return ROW_BYTES[is_small] // itemsize
+
+
 def product_times(
     m: int, n: int, k: int, batches: int, itemsize: int, largest: int, step: int, may_share: int, *numbers: int
 ) -> dict[int, float]:
@@ -153,7 +159,7 @@ def product_times(
         loaded = (rows + columns) * depth * itemsize
         if (
             rows * columns > largest
-            or (depth * itemsize > ROW_BYTES[0] and loaded > _TRIP_BYTES)
+            or depth > deepest(rows, columns, itemsize)
             or (rows % step and not m <= rows < step)
             or (columns % step and not n <= columns < step)
         ):

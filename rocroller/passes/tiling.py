@@ -11,7 +11,7 @@ from rocroller.ir import expr, ops
 from rocroller.ir.builder import ExpressionRewriter
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.facts import spoken
-from rocroller.ir.loop_costs import ROW_BYTES, tile_at
+from rocroller.ir.loop_costs import ROW_BYTES, deepest, tile_at
 from rocroller.ir.nodes import Buffer, Node, Program
 from rocroller.ir.target import Target
 from rocroller.passes.accesses import contiguous_axis
@@ -25,7 +25,6 @@ _SHORT_AXES = (4, 8, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
 _BYTES_PER_LANE = 32  # in a kernel that streams: enough loads in flight, and little code
 _BRIEF_PER_UNIT = 2048  # elements
 BRIEF_PER_LANE = 2
-_DEPTH_BYTES = 128  # of a product's operands per trip: a whole cache line of each row
 _SCALAR_DEPTH = 16  # where no matrix instruction fits, and each product is an instruction
 _SCALAR_AREA = 64 * 64
 _LONG = 1 << 20  # stands for an extent that the host does not know
@@ -76,8 +75,7 @@ def product_tile(
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
     *sides, depth = tile_at(choice, itemsize)
     rows, columns = map(max, sides, form.least)
-    if [rows, columns] != sides and rows + columns > 128:
-        depth = ROW_BYTES[0] // itemsize
+    depth = min(depth, deepest(rows, columns, itemsize))
     deeper = 2 if max(form.least) > 1 and min(rows, columns) == 16 else form.packing  # lines of packed weights
     depth = gcd(depth * deeper, form.block) if is_native else _SCALAR_DEPTH
     is_crowded = 3 * (rows + columns) * depth * itemsize > target.shared_bytes
@@ -105,7 +103,7 @@ def _chained_tile(height: Index, batches: Index, products: Sequence[Node], conte
     count = batches * expr.cdiv(height, _CHAINED_ROWS)
     if rows == _CHAINED_ROWS and (itemsize > 2 or at_most(count, target.compute_units // 2, context)):
         rows //= 2
-    step = _DEPTH_BYTES // itemsize
+    step = ROW_BYTES[0] // itemsize
     if target.group_instructions and expr.highest(products[0].args[0].shape[-1]) <= step:  # they leave registers free
         step = max(step, min(2 * step, rows))  # a causal loop should end between tiles, for the copy engine
     step = shrunk(step, context, 16, 2)

@@ -47,8 +47,9 @@ def _deadlines(graph: Graph) -> list[int]:
     if any(timing[0] == MATRIX for timing in graph.timings):
         order = sorted(order, key=_counted_back(graph, order, ()).__getitem__)
     deadlines = _counted_back(graph, order, (VALU, EXCLUSIVE, SCALAR))
+    earliest = min(deadlines)
     for step in graph.scalar_loads:  # they all go first, since a wait for one is a wait for all
-        deadlines[step] = min(deadlines)
+        deadlines[step] = earliest
     return deadlines
 
 

@@ -190,8 +190,9 @@ class MemoryLowering:
         self, copy: Node, layout: Layout, view: View, reads: bool
     ) -> tuple[list[tuple[list[int], Node, int]], Any]:
         """For each instruction its slots, address and immediate; and the cooperative read, if it is one."""
-        arrangement: Arrangement = storage_of(copy).attrs["arrangement"]
-        itemsize, target = storage_of(copy).dtype.itemsize, self.target
+        storage = storage_of(copy)
+        arrangement: Arrangement = storage.attrs["arrangement"]
+        itemsize, target = storage.dtype.itemsize, self.target
         plan = plan_access(arrangement, layout, view, itemsize, target.shared_reads if reads else (), target.wave)
         table, (moving, fixed) = plan.addresses, self.place_of(copy)
         bases: dict[Any, tuple[Node, int]] = {}  # instructions whose addresses differ by a constant share a register

@@ -9,7 +9,7 @@ from rocroller.ir import expr, ops
 from rocroller.ir.builder import Builder, Rewriter, writes
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.layouts import Arrangement
-from rocroller.ir.loop_costs import trips_ahead
+from rocroller.ir.loop_costs import TRIP_BYTES, trips_ahead
 from rocroller.ir.nodes import Node, Region, parameters_like
 from rocroller.passes.accesses import Indices
 from rocroller.passes.aliasing import Aliasing, written_by
@@ -20,7 +20,6 @@ from rocroller.passes.pipelining.persistence import Rounds
 from rocroller.passes.simplify import as_load
 
 _MOST_SUMS = 0.3  # of the registers, with which a second workgroup still fits
-_ENOUGH_BYTES = 32 << 10  # loaded by a trip of each of a compute unit's workgroups
 _RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
 
 
@@ -91,7 +90,7 @@ class Pipeline:
         trip = trip_of(self.loop, target)
         copies = 1 + self.sums_in_pieces  # of the sums
         fills_registers = copies * trip.summed > _MOST_SUMS * 4 * target.unit_registers
-        most = target.compute_units * max(_ENOUGH_BYTES // max(trip.loaded, 1), 1)
+        most = target.compute_units * max(TRIP_BYTES // max(trip.loaded, 1), 1)
         is_alone = 1 if workgroups < 2 or fills_registers else expr.at_most(count, most)
         return facts.prefers(is_alone, "few workgroups share each compute unit")
 
