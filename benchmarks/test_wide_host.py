@@ -12,16 +12,13 @@ pytest.importorskip("torch")
 from benchmarks.wide import chosen_cases
 
 MOST_COMPILING = 1000  # milliseconds
-MOST_OVER_NUMPY = 1.1
+MEDIAN_OVER_NUMPY, MOST_OVER_NUMPY = 1.1, 1.5
 
 
-def milliseconds(function, *args, rounds=1, **options):
-    def once():
-        start = time.process_time()
-        function(*args, **options)
-        return 1000 * (time.process_time() - start)
-
-    return min(once() for _ in range(rounds))
+def milliseconds(function, *args, **options):
+    start = time.process_time()
+    function(*args, **options)
+    return 1000 * (time.process_time() - start)
 
 
 def times_of(case, path):
@@ -32,12 +29,11 @@ def times_of(case, path):
     arrays = [x.numpy() for x in tensors]
     times = {f"compile {size}": compiling(size) for size in ("small", "large")}
     kernel.compile(*arrays, target="gfx942").save(path)
-    return times | {
-        "load": milliseconds(rr.Compiled.load, path),
-        "NumPy": milliseconds(kernel, *arrays, rounds=3),
-        "torch": milliseconds(kernel, *tensors, rounds=3),
-        "saved": milliseconds(rr.Compiled.load(path), *arrays, rounds=3),
-    }
+    times["load"] = milliseconds(rr.Compiled.load, path)
+    calls = {"NumPy": (kernel, *arrays), "torch": (kernel, *tensors), "saved": (rr.Compiled.load(path), *arrays)}
+    # In turns, so that a slow spell of the machine does not fall on one interface alone.
+    rounds = [{kind: milliseconds(*call) for kind, call in calls.items()} for _ in range(5)]
+    return times | {kind: min(each[kind] for each in rounds) for kind in calls}
 
 
 def test_thirty_kernels(tmp_path, monkeypatch):
@@ -54,4 +50,6 @@ def test_thirty_kernels(tmp_path, monkeypatch):
         print(f"{name:22}" + "".join(f"{row[kind]:14.1f}" for kind in kinds))
     assert max(row[kind] for row in times.values() for kind in kinds[:2]) <= MOST_COMPILING
     for kind in ("torch", "saved"):
-        assert statistics.median(row[kind] / row["NumPy"] for row in times.values()) <= MOST_OVER_NUMPY
+        ratios = [row[kind] / row["NumPy"] for row in times.values()]
+        assert statistics.median(ratios) <= MEDIAN_OVER_NUMPY
+        assert max(ratios) <= MOST_OVER_NUMPY
