@@ -13,6 +13,7 @@ from benchmarks.peers import triton_streams
 from benchmarks.races import random, run_races, speeds
 
 BYTES = 1 << 28  # of each large array: several times the L2 cache
+WHOLE_COPY = 1 << 16  # bytes: a copy of an odd length is a third slower
 LEAST_OF_COPY, LEAST_OF_PEERS = 0.9, 0.98  # two runs of one kernel differ by up to 2%
 functional = torch.nn.functional
 
@@ -59,7 +60,7 @@ def stream(kind, n, dtype):
     result, exact = kernel(*args), theirs(*(x.double() for x in args))
     tolerance = exact.abs().max().item() * (1e-4 if dtype == torch.float32 else 2e-3)
     assert (result - exact).abs().max().item() <= tolerance
-    half = sum(x.nbytes for x in (*args, result)) // 2
+    half = sum(x.nbytes for x in (*args, result)) // 2 // WHOLE_COPY * WHOLE_COPY
     source, spare = (random(BYTES, seed=seed).view(torch.uint8)[:half] for seed in (2, 3))
     del result, exact
     tritons = {f"Triton:{n}": call for n, call in enumerate(triton_streams.candidates(kind, *arrays.values()))}

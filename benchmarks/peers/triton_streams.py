@@ -90,7 +90,7 @@ def _by_tiles(kind, x, rows, block):
 
 def _by_rows(kind, x, y, w, elements, warps):
     m, n = x.shape
-    out, block = x.new_empty(m if kind == "row sums" else x.shape), triton.next_power_of_two(n)
+    out, block = x.new_empty(m if kind == "row sums" else x.shape), triton.next_power_of_2(n)
     if block > LONGEST_BLOCK:
         long_rows[(m,)](x, y, w, out, n, kind, 4 * elements, num_warps=2 * warps)
     else:
@@ -116,6 +116,6 @@ def candidates(kind, x, y, w):
     if kind in ("saxpby", "gelu", "whole sum"):
         return [partial(_flat, kind, x, y, block) for block in (1024, 4096)]
     if kind in ("transpose", "column sums"):
-        block = min(triton.next_power_of_two(x.shape[1]), 64)
+        block = min(triton.next_power_of_2(x.shape[1]), 64)
         return [partial(_by_tiles, kind, x, rows, block) for rows in (64, 256)]
     return [partial(_by_rows, kind, x, y, w, *setting) for setting in ((1024, 4), (4096, 4), (4096, 8))]
