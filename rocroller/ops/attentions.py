@@ -12,6 +12,7 @@ from rocroller.ops.rows import kernel_with
 _BACKWARD_TILE = 64
 _HEADS_PER_DECODING_TILE = 16
 _LOWEST_PEAK = -(2.0**126)  # finite even when scaled for exp2, so a row that sees nothing has weights of 0 and not NaN
+_LEAST_TOTAL = 2.0**-64  # and a mean of 0; any other row's weights add up to about 1 or more
 
 
 class _Average:
@@ -29,7 +30,7 @@ class _Average:
         self.peak[...] = higher
 
     def mean(self) -> Any:
-        return self.acc / np.where(self.total == 0, 1, self.total)
+        return self.acc / np.maximum(self.total, _LEAST_TOTAL)
 
     def log_total(self) -> Any:
         return self.peak + np.log(self.total)
@@ -56,7 +57,7 @@ class _Problem:
         return np.maximum(keys.start - self._lead, 0) if self._causal else 0
 
     def scores(self, q: Any, k: Any, m: Any, n: Any) -> Any:
-        scores = (q @ k.T).astype(rr.float32) * self.scale
+        scores = (q @ k.T) * self.scale  # a cast would round them to 16 bits first
         return np.where(n.index[None, :] <= m.index[:, None] + self._lead, scores, -np.inf) if self._causal else scores
 
 
@@ -131,6 +132,10 @@ def attention_forward(
     return out, log_total
 
 
+# The float32 logarithms would otherwise make every exponential right to 4 ULP, only for it to be rounded to 16 bits.
+_forward_in_16_bits = attention_forward.configure(math="fast")
+
+
 @rr.kernel
 def _attention_into(out: Any, q: Any, k: Any, v: Any, causal: bool, lengths: Any, scale: float | None) -> None:
     problem = _Problem(q, k, v, causal, lengths, scale)
@@ -147,7 +152,8 @@ def attention(
     Only the first `lengths[b]` keys of a sequence are seen. With `causal`, the last query stands at the last key,
     and none sees a later one. A query that sees no key gives zeros. With `out`, there is no gradient."""
     if out is None:
-        return attention_forward(q, k, v, causal, lengths, scale)[0]
+        is_narrow = getattr(getattr(v, "dtype", None), "itemsize", None) == 2
+        return (_forward_in_16_bits if is_narrow else attention_forward)(q, k, v, causal, lengths, scale)[0]
     _attention_into(out, q, k, v, causal, lengths, scale)
     return out
 
@@ -164,7 +170,7 @@ def paged_attention(q: Any, keys: Any, values: Any, tables: Any, lengths: Any, s
         queries, average = grouped_q[s.start, g.start, h], _Average(h, values.shape[3])
         for n in rr.tiles(lengths[s.start], page_size):
             page, used = tables[s.start, n.start // page_size], rr.span(0, n.size)
-            scores = (queries @ keys[page, used, g.start].T).astype(rr.float32)
+            scores = queries @ keys[page, used, g.start].T
             average.add(scores * (q.shape[2] ** -0.5 if scale is None else scale), values[page, used, g.start])
         grouped_out[s.start, g.start, h] = average.mean()
     return out

@@ -54,4 +54,6 @@ def dequantize(values: Any, scales: Any, dtype: Any = rr.float32) -> Any:
 @rr.kernel
 def scaled_matmul(a: Any, a_scales: Any, b: Any, b_scales: Any, dtype: Any = rr.float32) -> Any:
     """`dequantize(a, a_scales) @ dequantize(b, b_scales).T`, summed before it is scaled: int8 exactly, in int32."""
-    return ((a @ b.mT).astype(rr.float32) * a_scales * b_scales.mT).astype(dtype)
+    sums = a @ b.mT
+    wide = sums.astype(rr.float32) if sums.dtype.kind == "i" else sums * np.float32(1)  # a cast would round 16-bit sums
+    return (wide * a_scales * b_scales.mT).astype(dtype)

@@ -11,7 +11,7 @@ from rocroller.ir import dtypes, expr, ops
 from rocroller.ir.builder import Rewriter, writes
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.limits import is_deep
-from rocroller.ir.nodes import Buffer, Node, Program, Region
+from rocroller.ir.nodes import Buffer, Node, Program, Region, Role
 from rocroller.ir.ops import Effect
 from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.context import Context
@@ -19,7 +19,9 @@ from rocroller.passes.context import Context
 
 def simplify(program: Program, context: Context) -> Program:
     """Merge equal values, fold views into their sources, and reuse what was just loaded or stored."""
-    return drop_dead_nodes(_Simplifier(Aliasing(context.facts)).run(program), context)
+    read = {node.attrs["buffer"] for node in program.body.walk() if node.op is ops.LOAD or node.op is ops.ATOMIC}
+    unread = {buffer for buffer in program.buffers if buffer.role is Role.TEMPORARY and buffer not in read}
+    return drop_dead_nodes(_Simplifier(Aliasing(context.facts), unread).run(program), context)
 
 
 def through(view: Node, x: Index) -> Index:
@@ -67,9 +69,9 @@ def _region_key(region: Region) -> Hashable:
 
 
 class _Simplifier(Rewriter):
-    def __init__(self, aliasing: Aliasing) -> None:
+    def __init__(self, aliasing: Aliasing, unread: set[Buffer]) -> None:
         super().__init__()
-        self.aliasing = aliasing
+        self.aliasing, self.unread = aliasing, unread
         self.known: dict[Hashable, Node] = {}
         self.written: list[Buffer] = []
         self.in_memory: dict[Hashable, tuple[Node, int]] = {}  # what a load gave, and after how many writes
@@ -101,6 +103,8 @@ class _Simplifier(Rewriter):
         return self.known[key]
 
     def rule(self, node: Node) -> Node:
+        if node.op is ops.STORE and node.attrs["buffer"] in self.unread:  # as when a called kernel's result is not used
+            return node
         if node.op is ops.VIEW:
             return self.fold_view(node)
         if node.op is ops.STORE or node.op is ops.ATOMIC:

@@ -35,7 +35,7 @@ def fold_softmax_factors(program: Program, context: Context) -> Program:
     nodes = list(program.body.walk())
     if context.config.math == "exact" or not {ops.DOT, ops.TABLE["exp"]} <= {node.op for node in nodes}:
         return program
-    strict = needing_full_accuracy(nodes)
+    strict = set() if context.config.math == "fast" else needing_full_accuracy(nodes)
     maxima = {node.args[0]: node for node in nodes if _is_row_maximum(node)}
     folds: dict[Node, tuple[Node, _Scores]] = {}
     for node in nodes:

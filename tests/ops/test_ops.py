@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rocroller as rr
 from rocroller import ops
+from rocroller.ops import attentions
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -91,6 +92,23 @@ def test_the_gradient_of_attentions_log_total_is_kept():
         return sum(ops.attention_forward(q, k, v, scale=0.5))
 
     assert_same_function(ours, theirs, *randn(3, 1, 1, 9, 16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_attention_does_not_round_its_scores(device, dtype):
+    """These are 65,536 and 65,537: past the greatest float16, and one bfloat16."""
+    q, k, v = (torch.zeros(1, 1, length, 16, dtype=dtype) for length in (1, 2, 2))
+    q[..., 0], q[..., 1], k[..., 0], k[..., 1, 1], v[..., 1, :] = 256, 1, 256, 1, 1
+    pages = [x.transpose(1, 2) for x in (k, v)]
+    paged = ops.paged_attention(q[0], *pages, torch.tensor([[0]]), torch.tensor([2]), scale=1.0)
+    for result in (ops.attention(q, k, v, scale=1.0), paged):
+        assert_allclose(result.float(), 1 / (1 + np.exp(-1)), rtol=1e-2)
+
+
+def test_attention_in_16_bits_folds_its_scale_into_the_exponentials():
+    arrays = [rr.spec((1, 64, 4096, 64), rr.float16)] * 3
+    kernels = attentions._forward_in_16_bits, rr.kernel(lambda *x: ops.attention(*x))
+    assert all("exp2(" in kernel.compile(*arrays, target="sm_90").ir(after="stream_sums") for kernel in kernels)
 
 
 def test_paged_attention(device):
