@@ -81,7 +81,7 @@ def scaled(data, scales, *blocks):
     return data.astype(np.float64) * factors
 
 
-def assert_product(result, a, b, tolerance=2.0**-20):
-    """`a @ b.T` of float64s, within what the order of a float32 sum explains."""
-    error, size = abs(result.astype(np.float64) - a @ b.mT), abs(a) @ abs(b.mT)
+def assert_product(result, a, b, tolerance=2.0**-20, expected=None):
+    """`a @ b.T` of float64s, or what the hardware makes of it, within what the order of a float32 sum explains."""
+    error, size = abs(result.astype(np.float64) - (a @ b.mT if expected is None else expected)), abs(a) @ abs(b.mT)
     assert (error <= tolerance * size).all(), f"{np.nanmax(error / size)} of the terms' size, or NaN"

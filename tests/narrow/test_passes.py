@@ -15,6 +15,7 @@ from rocroller.nvptx.targets import TARGETS as NVIDIA
 from rocroller.passes.context import Context
 from rocroller.passes.pipeline import PIPELINE, lower
 from tests.frontend.tracing import traced
+from tests.narrow import hopper
 from tests.narrow.formats import assert_product
 from tests.narrow.test_products import E2M1, E2M3, E4M3, E5M2, E8M0, Operand, instructions_of, multiply
 
@@ -92,6 +93,11 @@ def test_long_float8_sums_are_exact_on_cuda(device, tile):
 @pytest.mark.parametrize("device", ["cuda:0"], indirect=True)
 @pytest.mark.parametrize("name", CASES)
 def test_on_cuda(device, name):
-    """The tensor cores keep 14 bits of an fp8 sum."""
-    *found, instructions = multiply(*CASES[name][1:3], (200, 136, 1040))
-    assert_product(*found, 2.0**-11 if any("e4m3" in each for each in instructions) else 2.0**-20)
+    left, right = CASES[name][1:3]
+    result, a, b, (instruction,) = multiply(left, right, (200, 136, 1040), stream_k="off")
+    expected = None
+    if instruction.startswith("wgmma") and instruction.endswith("bf16"):
+        expected = hopper.truncating_product(a.astype(rr.bfloat16), b.astype(rr.bfloat16))
+    elif instruction.startswith("wgmma"):
+        expected = hopper.float8_product(*left.make(a.shape, 1)[0], *right.make(b.shape, 2)[0])
+    assert_product(result, a, b, expected=expected)

@@ -165,7 +165,7 @@ class _Matcher(_Products):
             # Nothing is lost, so there is nothing to round.
             bits = self.apply(ops.SHIFT_RIGHT, self.bitcast(self.cast(data, dtypes.float32), dtypes.uint32), 16)
             return self.bitcast(self.cast(bits, dtypes.uint16), dtype)
-        if dtype == dtypes.bfloat16 and x.dtype not in dtypes.FLOATS and self.context.target.scales_in_turns:
+        if dtype == dtypes.bfloat16 and x.dtype not in dtypes.FLOATS:
             data = self.cast(data, dtypes.float32)  # an integer's own cast is far longer, to avoid rounding twice
         return self.cast(data, dtype)
 
