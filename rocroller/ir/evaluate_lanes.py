@@ -19,13 +19,14 @@ from rocroller.ir.evaluate import Evaluator, Memory
 from rocroller.ir.layouts import Arrangement, Layout
 from rocroller.ir.nodes import Node
 from rocroller.ir.plan import Launch, Scalar
+from rocroller.ir.producers import computing_part, signal_counts
 
 
 class HostEvaluator(Evaluator):
     """Runs a program that may launch lane programs."""
 
     def _kernel(self, node: Node) -> None:
-        launch: Launch = node.attrs["launch"]
+        launch = computing_part(node)
         for workgroup in range(0, self.host(launch.workgroups), launch.cluster):
             _Workgroup(self, launch, workgroup).run(node.regions[0])
 
@@ -146,7 +147,7 @@ class _Workgroup(Evaluator):
     # All lanes are in step and copies take no time, so a wait that does not pass at once would never end.
 
     def _signals(self, node: Node) -> None:
-        for address, count in zip(node.attrs["addresses"], node.attrs["counts"], strict=True):
+        for address, count in signal_counts(node, self.launch.workgroup // self.launch.wave).items():
             if node.attrs["is_opening"]:
                 self.signals[address] = _Signal(count)
             elif (signal := self.signals.pop(address)).counts_copies and not signal.is_seen:
@@ -163,11 +164,13 @@ class _Workgroup(Evaluator):
                 raise CompilerBug(f"{node.line}: waits for what was never started.")
             signal.is_seen = True
 
-    def _bulk_load(self, node: Node, active: Array, to: Array, signal: Array, *first: Array) -> None:
+    def _bulk_load(self, node: Node, active: Array, to: Array, signal: Array, rows: Array, *first: Array) -> None:
         if self.truth(active):
             self.signals[int(signal[0])].flip(1, by_copy=True)
             box = self.box(node.attrs["array"], node.attrs["arrangement"], [int(at[0]) for at in first])
-            self.shared.flat.view(box.dtype)[self.offsets(node.attrs["arrangement"], to, box.dtype)] = box
+            arrangement = node.attrs["arrangement"]
+            copied = (slice(None),) * arrangement.order[1] + (slice(rows[0]),)
+            self.shared.flat.view(box.dtype)[self.offsets(arrangement, to, box.dtype)[copied]] = box[copied]
 
     def _bulk_store(self, node: Node, source: Array, *first: Array) -> None:
         array, arrangement = node.attrs["array"], node.attrs["arrangement"]

@@ -44,8 +44,8 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "and": (lambda *conditions: functools.reduce(operator.and_, conditions), " and "),
     "division_multiplier": (division_multiplier, "division_multiplier({}, {})"),
     "division_shift": (division_shift, "division_shift({})"),
-    "best_product_tile": (best_product_tile, f"best_product_tile({', '.join(['{}'] * 15)})"),
-    "best_sharing": (best_sharing, f"best_sharing({', '.join(['{}'] * 13)})"),
+    "best_product_tile": (best_product_tile, f"best_product_tile({', '.join(['{}'] * 17)})"),
+    "best_sharing": (best_sharing, f"best_sharing({', '.join(['{}'] * 14)})"),
     "clip": (lambda x, least, most: min(max(x, least), most), "min(max({}, {}), {})"),
     "bit_length": (lambda x: int(x).bit_length(), "int({}).bit_length()"),
     # Python's operators and conversions, on numbers of any type

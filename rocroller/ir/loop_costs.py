@@ -1,7 +1,7 @@
 """A model of the time of a grid with a sum loop. It chooses a product's tile, and how workgroups share the trips.
 
-It runs on the host at compile time, and again in guards, so it takes plain numbers. Times are in cycles, and the
-constants are fitted to the AMD cycle model."""
+It runs on the host at compile time, and again in guards, so it takes plain numbers. Times are in cycles. The
+constants are fitted to the AMD cycle model, and those for a copy engine to timings on an H100 and an H200."""
 
 from __future__ import annotations
 
@@ -40,6 +40,12 @@ _STRAIN = 1 / 16  # of its work and its loads, which breaks ties: real caches an
 _SKEW = 1.12  # workgroups at different depths share less of the cache
 _UNCOMMON_FACTOR, _UNCOMMON_CYCLES = 1.015, 200  # another tile means another compile, so it must win clearly
 
+_ENGINE_ENDS, _ENGINE_RESTART, _ENGINE_SECOND_KERNEL, _ENGINE_PER_TILE = 4600, 4100, 1100, 250
+_ENGINE_PER_BYTE, _ENGINE_SHORTEST_TRIP, _ENGINE_MEMORY_SHARPNESS = 0.028, 280, 3.6
+_ENGINE_SPEEDUP = 1.45  # over the rate at which lanes load
+_ENGINE_DEEP_BYTES = 48 << 10  # a larger trip leaves room for too few stages
+_WIDE, _NARROWNESS = 128, 0.18  # with fewer columns, shared memory holds a group instruction back
+
 
 class Trip(NamedTuple):
     multiplying: int  # cycles
@@ -57,6 +63,7 @@ class Chip(NamedTuple):
     shared_bytes: int
     register_bytes: int
     copies_directly: int
+    has_engine: int  # that feeds this loop's group instructions
 
     def resident(self, trip: Trip) -> int:
         """The workgroups that fit on a compute unit."""
@@ -102,7 +109,9 @@ def _launch_time(workgroups: int, trips: int, trip: Trip, written: float, chip: 
 
 def _times(tiles: int, trips: int, trip: Trip, is_separable: int, chip: Chip, least: float = 0) -> dict[int, float]:
     """By plan. `least` is what memory alone would take."""
-    rest, moving = tiles % chip.units, trip.summed / chip.memory_rate
+    if chip.has_engine:
+        return _engine_times(tiles, trips, trip, is_separable, chip, least)
+    rest = tiles % chip.units
     times = {0: _longer(_launch_time(tiles, trips, trip, trip.summed / 2, chip), least, _MEMORY_SHARPNESS)}
     if not rest or times[0] < _ENDS + _SECOND_KERNEL + _LAUNCH + tiles * trips * _trip_time(trip, chip) / chip.units:
         return times
@@ -112,16 +121,37 @@ def _times(tiles: int, trips: int, trip: Trip, is_separable: int, chip: Chip, le
 
     def shared(partials: int, each_makes: int, first_segment: int = 0) -> float:
         making = first_segment + _launch_time(min(partials, chip.units), each_makes, trip, trip.summed, chip)
-        adding = (partials + rest / 2) * moving
-        if not is_separable:
-            adding = max(adding, partials / rest * max(trip.summed / chip.load_rate, _LATENCY))
+        adding = _adding_time(partials, rest, trip, is_separable, chip)
         return _longer(whole + making, least, _MEMORY_SHARPNESS) + adding + _SECOND_KERNEL + _LAUNCH
 
     times[EVEN] = shared(chip.units + rest, round(_cdiv(rest * trips, chip.units) * _SKEW), _ENDS)
-    for plan, quarters in QUARTERS.items():
-        if (parts := min(chip.units * quarters // 4 // rest, trips // SHORTEST_PART)) > 1:
-            times[plan] = shared(rest * parts, _cdiv(trips, parts))
+    return times | {plan: shared(rest * parts, _cdiv(trips, parts)) for plan, parts in _cuts(rest, trips, chip)}
+
+
+def _engine_times(tiles: int, trips: int, trip: Trip, is_separable: int, chip: Chip, least: float) -> dict[int, float]:
+    """Workgroups stay for tile after tile, unless some share trips. EVEN never wins: its sharers load nothing alike."""
+    (rounds, rest), own = divmod(tiles, chip.units), _ENGINE_PER_TILE + _ENGINE_PER_BYTE * trip.summed
+    each = max(trip.multiplying, trip.loaded / (_ENGINE_SPEEDUP * chip.load_rate), _ENGINE_SHORTEST_TRIP)
+
+    def launch(working: float) -> float:
+        return _ENGINE_ENDS + _longer(working, least, _ENGINE_MEMORY_SHARPNESS)
+
+    times = {0: launch((rounds + bool(rest)) * (own + trips * each))}
+    for plan, parts in _cuts(rest, trips, chip):
+        making = launch(rounds * (_ENGINE_RESTART + own + trips * each) + own + _cdiv(trips, parts) * each)
+        times[plan] = making + _ENGINE_SECOND_KERNEL + _adding_time(rest * parts, rest, trip, is_separable, chip)
     return times
+
+
+def _cuts(tiles: int, trips: int, chip: Chip) -> list[tuple[int, int]]:
+    """The plans that would cut each of so many tiles, and into how many parts."""
+    most = {plan: chip.units * quarters // 4 // tiles if tiles else 0 for plan, quarters in QUARTERS.items()}
+    return [(plan, parts) for plan in most if (parts := min(most[plan], trips // SHORTEST_PART)) > 1]
+
+
+def _adding_time(partials: int, tiles: int, trip: Trip, is_separable: int, chip: Chip) -> float:
+    moving = (partials + tiles / 2) * (trip.summed / chip.memory_rate)
+    return moving if is_separable else max(moving, partials / tiles * max(trip.summed / chip.load_rate, _LATENCY))
 
 
 @lru_cache(maxsize=1024)
@@ -137,37 +167,55 @@ def tile_at(place: int, itemsize: int) -> tuple[int, int, int]:
     return *TILES[place // len(ROW_BYTES)], ROW_BYTES[place % len(ROW_BYTES)] // itemsize
 
 
-def deepest(rows: int, columns: int, itemsize: int) -> int:
+def deepest(rows: int, columns: int, itemsize: int, has_engine: int) -> int:
     """The most that a tile may measure along k."""
-    is_small = (rows + columns) * ROW_BYTES[1] <= TRIP_BYTES
+    is_small = (rows + columns) * ROW_BYTES[1] <= (_ENGINE_DEEP_BYTES if has_engine else TRIP_BYTES)
     return ROW_BYTES[is_small] // itemsize
 
 
-def product_times(
-    m: int, n: int, k: int, batches: int, itemsize: int, largest: int, step: int, may_share: int, *numbers: int
-) -> dict[int, float]:
-    """By the place that `tile_at` takes, for the tiles within sight of the fastest.
+def _is_halved(rows: int, step: int) -> bool:
+    """Whether two groups of waves must share a tile's columns, since they cannot share its rows."""
+    return rows > step and rows // step % 2 == 1
 
-    `largest` bounds a tile's area, and a side that repeats is a multiple of `step`."""
+
+def _suits(rows: int, columns: int, m: int, n: int, step: int, column_step: int, chip: Chip) -> bool:
+    """A side that repeats is a multiple of its step. An engine fetches no more rows than there are."""
+    if rows % step and (chip.has_engine or not m <= rows < step):
+        return False
+    if columns < step:
+        return n <= columns
+    return columns % (step if _is_halved(rows, step) else column_step) == 0
+
+
+def product_times(
+    m: int, n: int, k: int, batches: int, itemsize: int, largest: int, step: int, column_step: int, may_share: int,
+    *numbers: int,
+) -> dict[int, float]:  # fmt: skip
+    """By the place that `tile_at` takes, for the tiles within sight of the fastest. `largest` bounds a tile's area."""
     chip, found, fastest = Chip(*numbers), {}, inf
+    if batches > 1 and min(m, n) < step:  # many small products, of which several share a compute unit
+        chip = chip._replace(has_engine=0)
     if n % 4:  # odd rows are stored well only by way of shared memory
         largest = min(largest, chip.shared_bytes // max(itemsize, 2))
     moved = batches * ((m + n) * k * itemsize + m * n * max(itemsize, 2))
-    least = moved / chip.memory_rate + _ENDS
+    least = moved / chip.memory_rate + (0 if chip.has_engine else _ENDS)
     for place in range(len(TILES) * len(ROW_BYTES)):
         rows, columns, depth = tile_at(place, itemsize)
         loaded = (rows + columns) * depth * itemsize
         if (
             rows * columns > largest
-            or depth > deepest(rows, columns, itemsize)
-            or (rows % step and not m <= rows < step)
-            or (columns % step and not n <= columns < step)
+            or depth > deepest(rows, columns, itemsize, chip.has_engine)
+            or not _suits(rows, columns, m, n, step, column_step, chip)
         ):
             continue
         tiles, trips = max(batches * _cdiv(m, rows) * _cdiv(n, columns), 1), max(_cdiv(k, depth), 1)
         cycles = multiplying_cycles(rows * columns * depth, itemsize, chip.multiply_rate)
+        if chip.has_engine:
+            own = columns // 2 if _is_halved(rows, step) else columns
+            cycles += int(cycles * _NARROWNESS * max(_WIDE / own - 1, 0))
         trip = Trip(cycles, loaded, rows * columns * max(itemsize, 4))
-        working, loading = (tiles * trips * x / chip.units for x in (_trip_time(trip, chip), loaded / chip.load_rate))
+        each = cycles if chip.has_engine else _trip_time(trip, chip)
+        working, loading = (tiles * trips * x / chip.units for x in (each, loaded / chip.load_rate))
         strain = _STRAIN * (working + loading)
         if _ENDS + _PER_BYTE * trip.summed + working + strain < fastest:
             times = _times(tiles, trips, trip, 1, chip, least)

@@ -205,7 +205,7 @@ BARRIER = _declare("barrier", Effect.WRITES, "orders_global")  # shared accesses
 RING = _declare("ring", Effect.READS, "arrangement stages stage_bytes has_signals shared_bytes")
 STAGE = _declare("stage", Effect.READS, "trip arrangement")  # (ring): that trip's copy, once it has arrived
 FILL = _declare("fill", Effect.WRITES, "trip")  # (ring, tile)
-FETCH = _declare("fetch", Effect.WRITES, "trip buffer array index when")  # (ring): the box of a TensorMap at an index
+FETCH = _declare("fetch", Effect.WRITES, "trip buffer array index when is_common")  # (ring): a box of a TensorMap
 # (ring): starts to copy a piece of what a LOAD would give, one vector for each thread. A BARRIER with `pending` waits
 # until no more than so many pieces, which make so many groups, are still on their way.
 COPY = _declare("copy", Effect.WRITES, "trip buffer offset when piece ends_group")
@@ -220,6 +220,8 @@ AWAIT_PRODUCTS = _declare("await_products", Effect.WRITES, "pending")  # all but
 # The lane program: one lane's scalars, and vectors of shape (n,) of 32-bit words. Also there: CONSTANT, the primitive
 # elementwise operations on scalars, BARRIER, and WHILE and BRANCH, whose conditions are the same in a whole workgroup.
 
+# The launch's last `producers` workitems run only `producers.producer_part`, and are not among the program's lanes.
+# `resident` workgroups should fit on a compute unit.
 KERNEL = _declare("kernel", Effect.NESTED, "launch")
 ARGUMENT = _declare("argument", attributes="index")  # the scalar at this place in the launch's arguments
 WORKGROUP_ID = _declare("workgroup_id")  # int32; launches have one dimension
@@ -253,10 +255,11 @@ CLUSTER_LOAD = _declare(
 CLUSTER_BARRIER = _declare("cluster_barrier", Effect.WRITES, "orders_global")
 # (a, b, the piece's c): done at AWAIT_PRODUCTS
 GROUP_MMA = _declare("group_mma", Effect.WRITES, "scheme piece arrangements in_place")
-SIGNALS = _declare(
-    "signals", Effect.WRITES, "addresses counts is_opening"
-)  # begins or ends their life in shared memory
-BULK_LOAD = _declare("bulk_load", Effect.WRITES, "buffer array arrangement")  # (active, to, signal, *int32 index)
+# Begins or ends the life of those at these addresses. One copy flips each of the first kind, and all waves the second.
+SIGNALS = _declare("signals", Effect.WRITES, "of_copies of_waves is_opening")
+# (active, to, signal, rows, *int32 index). Fewer rows than the box's are those of the TensorMap `edge`, and leave the
+# others unspecified. One that `is_common` is the same in workgroups 2n and 2n + 1, of an even number.
+BULK_LOAD = _declare("bulk_load", Effect.WRITES, "buffer array arrangement is_common")
 BULK_STORE = _declare("bulk_store", Effect.WRITES, "buffer array arrangement")  # (from, *int32 index)
 RAISE_SIGNAL = _declare("raise_signal", Effect.WRITES)  # (signal, active): once for each wave
 # (signal, int32 parity of the times that it flipped before). With `active` as well, only the wave that fetches waits.

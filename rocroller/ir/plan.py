@@ -31,7 +31,7 @@ class TensorMap(NamedTuple):
     offset: Index  # of the first element, in bytes
     extents: tuple[Index, ...]  # each at least 1
     strides: tuple[Index, ...]  # in bytes, of every axis but the first
-    box: tuple[int, ...]  # what one instruction copies; its first axis spans the swizzle: 32, 64 or 128 bytes
+    box: tuple[Index, ...]  # what one instruction copies; its first axis spans the swizzle: 32, 64 or 128 bytes
 
 
 @dataclass(frozen=True, eq=False)

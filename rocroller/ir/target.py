@@ -151,10 +151,18 @@ class Target:
     starts_early: bool = False  # a launch may begin before the stream's last one ends, and its code waits for that
     has_copy_engine: bool = False  # that fetches a box of a TensorMap into shared memory
 
-    @property
-    def chip(self) -> Chip:
+    def chip(self, uses_engine: bool) -> Chip:
         sizes = self.shared_bytes, 4 * self.unit_registers
-        return Chip(self.compute_units, *self.rates, *sizes, int(self.has_direct_copies))
+        return Chip(self.compute_units, *self.rates, *sizes, int(self.has_direct_copies), int(uses_engine))
+
+    def producers(self, workgroup: int) -> int:
+        """The workitems that can join a lone workgroup to drive the copy engine.
+
+        One wave where registers are to spare. Where they have just run out, a group, which can give up its own."""
+        spare = self.unit_registers // (self.lane_registers + 1) - workgroup
+        if spare < 0 or not self.has_copy_engine:
+            return 0
+        return self.wave if spare else self.group_instructions[0].threads
 
     def __repr__(self) -> str:
         return self.name

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from itertools import product
 
 from rocroller.ir import ops
 from rocroller.ir.layouts import Arrangement
 from rocroller.ir.nodes import Node, Region
+from rocroller.ir.producers import is_producers, producer_part, signal_counts
 from rocroller.ir.target import GroupScheme
 from rocroller.nvptx.printer import KernelPrinter, braced
 from rocroller.nvptx.targets import TYPE_NAMES, WAVE
@@ -17,14 +19,55 @@ OPERATIONS = frozenset({ops.GROUP_MMA, ops.BULK_LOAD, ops.BULK_STORE})
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _UNIT = 16  # bytes: what a matrix descriptor counts in
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # nothing else orders the units' accesses after plain ones
+_PAIR_MEETS = "barrier.cluster.arrive.relaxed.aligned;", "barrier.cluster.wait.aligned;"
+_REGISTERS_AT_LAUNCH, _PRODUCERS_KEEP, _OTHERS_GET = 168, 40, 232  # of each lane, in three groups
 
 
 class AsynchronousPrinter(KernelPrinter):
     has_read = False  # whether lanes may have read the stage that is released next
+    is_producing = False  # whether the producer's part is being printed
+
+    @property
+    def producers(self) -> int:
+        return int(self.kernel.attrs.get("producers", 0))
+
+    @cached_property
+    def is_paired(self) -> bool:
+        """Whether workgroups are in clusters of two, whose producers take turns to fetch what both need."""
+        return bool(self.producers) and any(node.attrs.get("is_common") for node in self.region.walk())
+
+    def directives(self) -> list[str]:
+        resident = self.kernel.attrs.get("resident", 1)
+        registers = f".maxnreg {_REGISTERS_AT_LAUNCH}" if self.producers > WAVE else f".minnctapersm {resident}"
+        return [*super().directives(), registers, *[".reqnctapercluster 2"] * self.is_paired]
+
+    def run_kernel(self) -> None:
+        part = producer_part(self.region) if self.producers else None
+        if part is None:
+            return self.run(self.region)
+        warp, first, test = self.warp_number(), self.launch.workgroup // WAVE, self.new("pred")
+        computing, end, trades = self.label(), self.label(), self.producers > WAVE
+        self.lines += f"setp.lt.u32 {test}, {warp}, {first};", f"@{test} bra.uni {computing};"
+        self.lines += [f"setmaxnreg.dec.sync.aligned.u32 {_PRODUCERS_KEEP};"] * trades
+        self.lines += f"setp.gt.u32 {test}, {warp}, {first};", f"@{test} bra.uni {end};"
+        if self.is_paired:
+            self.has_turn, rank = self.new("pred"), self.new("b32")
+            self.lines += f"mov.u32 {rank}, %cluster_ctarank;", f"setp.eq.u32 {self.has_turn}, {rank}, 0;"
+        self.is_producing = True
+        self.run(part)
+        self.is_producing = False
+        self.lines += f"bra.uni {end};", f"{computing}:"
+        self.lines += [f"setmaxnreg.inc.sync.aligned.u32 {_OTHERS_GET};"] * trades
+        self.run(self.region)
+        self.lines.append(f"{end}:")
 
     def _shared_store(self, node: Node) -> None:
         super()._shared_store(node)
         self.before_waiting = [_PROXY_FENCE]
+
+    def await_copies(self, groups: int) -> None:
+        super().await_copies(groups)
+        self.lines.append(_PROXY_FENCE)
 
     def _shared_load(self, node: Node) -> None:
         super()._shared_load(node)
@@ -48,8 +91,8 @@ class AsynchronousPrinter(KernelPrinter):
 
     @contextmanager
     def first_warp(self, active: Node | None = None) -> Iterator[str]:
-        """What is printed within is for that warp alone. Gives the label at its end."""
-        warp, wanted, end = self.warp_number(), self.new("pred"), self.label()
+        """What is printed within is for that warp alone, or the producer. Gives the label at its end."""
+        warp, wanted, end = "0" if self.is_producing else self.warp_number(), self.new("pred"), self.label()
         test = f"and.u32 {wanted}, {warp}, 0, {self.of(active)}" if active else f"u32 {wanted}, {warp}, 0"
         self.lines += f"setp.eq.{test};", f"@!{wanted} bra.uni {end};"
         yield end
@@ -75,33 +118,63 @@ class AsynchronousPrinter(KernelPrinter):
 
     def _signals(self, node: Node) -> None:
         form = "mbarrier.init.shared.b64 {}, {};" if node.attrs["is_opening"] else "mbarrier.inval.shared.b64 {};"
-        signals = zip(node.attrs["addresses"], node.attrs["counts"], strict=True)
-        with self.one_thread():
-            self.lines += [form.format(f"[{self.shared}+{address}]", count) for address, count in signals]
-            self.lines += ["fence.proxy.async;"] * node.attrs["is_opening"]
+        signals = signal_counts(node, self.launch.workgroup // WAVE * (1 + self.is_paired)).items()
+        if self.is_paired and not node.attrs["is_opening"]:  # they must outlive the other workgroup's last release
+            self.lines += "barrier.cluster.arrive.aligned;", "barrier.cluster.wait.aligned;"
+        if not self.is_producing:
+            with self.one_thread():
+                self.lines += [form.format(f"[{self.shared}+{address}]", count) for address, count in signals]
+                self.lines += ["fence.proxy.async;"] * node.attrs["is_opening"]
+        if self.is_paired and node.attrs["is_opening"]:
+            self.lines += "fence.mbarrier_init.release.cluster;", *_PAIR_MEETS
+        elif self.producers and node.attrs["is_opening"]:  # hands them over
+            with self.first_warp():
+                self.lines.append(f"barrier.sync 1, {2 * WAVE};")
 
-    def panels(self, node: Node, address: Node, index: Sequence[Node]) -> Iterator[tuple[str, str]]:
+    def panels(self, node: Node, pointer: str, address: Node, index: Sequence[Node]) -> Iterator[tuple[str, str]]:
         """For each instruction of a copy: its place in shared memory, and its box."""
         array, arrangement = node.attrs["array"], node.attrs["arrangement"]
         place, (along, *others) = self.in_shared(address), map(self.of, index)
         for first in range(0, arrangement.shape[arrangement.order[0]], arrangement.span):
             self.lines.append(f"add.s32 {(start := self.new('b32'))}, {along}, {first};")
             offset = first * array.box[1] * array.buffer.dtype.itemsize
-            yield f"[{place}+{offset}]", f"[{self.pointers[array]}, {braced([start, *others])}]"
+            yield f"[{place}+{offset}]", f"[{pointer}, {braced([start, *others])}]"
+
+    def map_of(self, load: Node, rows: str) -> str:
+        """The tensor map whose box has so many rows."""
+        array = load.attrs["array"]
+        if "edge" not in load.attrs:
+            return self.pointers[array]
+        pointer, is_whole = self.new("b64"), self.new("pred")
+        self.lines += (
+            f"setp.eq.u32 {is_whole}, {rows}, {array.box[1]};",
+            f"selp.b64 {pointer}, {self.pointers[array]}, {self.pointers[load.attrs['edge']]}, {is_whole};",
+        )
+        return pointer
 
     def _bulk_load(self, node: Node) -> None:
+        if self.producers and not self.is_producing:
+            return
         array = node.attrs["array"]
         copy = f"cp.async.bulk.tensor.{len(array.box)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        is_common = self.is_paired and node.attrs["is_common"]
         with self.one_thread(node.args[0]):
-            signal, size = self.in_shared(node.args[2]), node.attrs["arrangement"].size * array.buffer.dtype.itemsize
+            signal, rows, size = self.in_shared(node.args[2]), self.of(node.args[3]), self.new("b32")
+            row_bytes = node.attrs["arrangement"].size // array.box[1] * array.buffer.dtype.itemsize
+            self.lines.append(f"mul.lo.u32 {size}, {rows}, {row_bytes};")
             self.lines.append(f"mbarrier.arrive.expect_tx.shared.b64 _, [{signal}], {size};")
-            for panel, box in self.panels(node, node.args[1], node.args[3:]):
-                self.lines.append(f"{copy} {panel}, {box}, [{signal}];")
+            for panel, box in self.panels(node, self.map_of(node, rows), node.args[1], node.args[4:]):
+                if is_common:
+                    self.lines.append(f"@{self.has_turn} {copy}.multicast::cluster {panel}, {box}, [{signal}], 3;")
+                else:
+                    self.lines.append(f"{copy} {panel}, {box}, [{signal}];")
+        if is_common:
+            self.lines.append(f"not.pred {self.has_turn}, {self.has_turn};")
 
     def _bulk_store(self, node: Node) -> None:
         copy = f"cp.async.bulk.tensor.{len(node.attrs['array'].box)}d.global.shared::cta.bulk_group"
         with self.one_thread():
-            for panel, box in self.panels(node, node.args[0], node.args[1:]):
+            for panel, box in self.panels(node, self.pointers[node.attrs["array"]], node.args[0], node.args[1:]):
                 self.lines.append(f"{copy} {box}, {panel};")
             self.lines.append("cp.async.bulk.commit_group;")
 
@@ -110,6 +183,8 @@ class AsynchronousPrinter(KernelPrinter):
             self.lines.append(f"cp.async.bulk.wait_group{'' if node.attrs.get('until_written') else '.read'} 0;")
 
     def _await_signal(self, node: Node) -> None:
+        if self.producers and not self.is_producing and is_producers(node):
+            return
         with self.first_warp(node.args[2]) if node.args[2:] else nullcontext():
             signal, again, is_done = self.in_shared(node.args[0]), self.label(), self.new("pred")
             wait = f"mbarrier.try_wait.parity.shared::cta.b64 {is_done}, [{signal}], {self.of(node.args[1])};"
@@ -118,9 +193,16 @@ class AsynchronousPrinter(KernelPrinter):
     def _raise_signal(self, node: Node) -> None:
         self.lines += [_PROXY_FENCE] * self.has_read
         self.lines.append("bar.warp.sync 0xffffffff;")  # orders the other lanes' reads
-        signal, chosen = self.in_shared(node.args[0]), self.elected()
-        self.lines.append(f"and.pred {chosen}, {chosen}, {self.of(node.args[1])};")
-        self.lines.append(f"@{chosen} mbarrier.arrive.shared::cta.b64 _, [{signal}];")
+        signal, active = self.in_shared(node.args[0]), self.of(node.args[1])
+        if self.is_paired:  # a lane tells each of the two
+            lane, chosen = self.new("b32"), self.new("pred")
+            self.lines += f"mov.u32 {lane}, %laneid;", f"setp.lt.and.u32 {chosen}, {lane}, 2, {active};"
+            self.lines.append(f"@{chosen} mapa.shared::cluster.u32 {signal}, {signal}, {lane};")
+        else:
+            chosen = self.elected()
+            self.lines.append(f"and.pred {chosen}, {chosen}, {active};")
+        space = "cluster" if self.is_paired else "cta"
+        self.lines.append(f"@{chosen} mbarrier.arrive.shared::{space}.b64 _, [{signal}];")
 
     # Products
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from rocroller.ir import dtypes, ops
 from rocroller.ir.nodes import Buffer, Node, Region
-from rocroller.ir.plan import TENSOR_MAP_BYTES, Launch, Scalar, TensorMap
+from rocroller.ir.plan import TENSOR_MAP_BYTES, Scalar, TensorMap
+from rocroller.ir.producers import computing_part
 from rocroller.nvptx.arithmetic import register_type, spelling
 from rocroller.nvptx.targets import TYPE_NAMES, WAVE
 
@@ -29,7 +30,7 @@ class KernelPrinter:
     """Each operation that is not elementwise has a method of its name."""
 
     def __init__(self, kernel: Node) -> None:
-        self.launch: Launch = kernel.attrs["launch"]
+        self.kernel, self.launch = kernel, computing_part(kernel)
         self.region = kernel.regions[0]
         self.lines: list[str] = []
         self.counts: Counter[str] = Counter()
@@ -61,11 +62,17 @@ class KernelPrinter:
         self.shared = self.new("b32")
         self.lines.append(f"mov.u32 {self.shared}, lds;")
         self.lines += ["griddepcontrol.wait;"] * starts_early
-        self.run(self.region)
+        self.run_kernel()
         declarations = [f".reg .{kind} {_PREFIXES[kind]}<{count}>;" for kind, count in self.counts.items()]
-        head = f".visible .entry {launch.kernel}(\n" + ",\n".join(parameters) + f"\n)\n.reqntid {launch.workgroup}\n"
-        head += f".reqnctapercluster {launch.cluster}\n.maxnreg 128\n{{" if launch.cluster > 1 else "{"
+        head = "\n".join([f".visible .entry {launch.kernel}(", ",\n".join(parameters), ")", *self.directives(), "{"])
         return "\n  ".join([head, *declarations, *self.preamble, *self.lines, "ret;"]) + "\n}\n"
+
+    def directives(self) -> list[str]:
+        clustered = [f".reqnctapercluster {self.launch.cluster}", ".maxnreg 128"] * (self.launch.cluster > 1)
+        return [f".reqntid {self.kernel.attrs['launch'].workgroup}", *clustered]
+
+    def run_kernel(self) -> None:
+        self.run(self.region)
 
     def new(self, kind: str) -> str:
         self.counts[kind] += 1
@@ -180,8 +187,12 @@ class KernelPrinter:
 
     def _barrier(self, node: Node) -> None:
         if "pending" in node.attrs:
-            self.lines.append(f"cp.async.wait_group {node.attrs['pending'][1]};")
-        self.lines.append("bar.sync 0;")
+            self.await_copies(node.attrs["pending"][1])
+        members = f", {self.launch.workgroup}" * ("producers" in self.kernel.attrs)
+        self.lines.append(f"bar.sync 0{members};")
+
+    def await_copies(self, groups: int) -> None:
+        self.lines.append(f"cp.async.wait_group {groups};")
 
     # Memory
 

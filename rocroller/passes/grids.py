@@ -38,12 +38,24 @@ def has_product(grid: Node) -> bool:
     return any(node.op is ops.DOT for node in grid.regions[0].walk())
 
 
+def _is_banded(grid: Node) -> bool:
+    return len(grid.attrs["steps"]) > 1 and 1 not in grid.attrs["steps"][-2:] and has_product(grid)
+
+
+def alike_in_pairs(grid: Node) -> tuple[Index, tuple[Var, ...]]:
+    """A condition, and the variables that then have the same values in tiles 2n and 2n + 1."""
+    if not _is_banded(grid):
+        return 0, ()
+    *batches, _, across = grid.attrs["variables"]
+    return expr.zero(tile_counts(grid)[-2] % 2), (*batches, across)
+
+
 def tile_starts(grid: Node, number: Index, may_be_empty: bool = False) -> list[Index]:
     """The values of a grid's variables in its tile of this number."""
     counts = tile_counts(grid)
     if may_be_empty:  # a loop's prefetches ask where its first tiles would be
         counts = [expr.maximum(count, 1) for count in counts]
-    banded = len(counts) > 1 and 1 not in grid.attrs["steps"][-2:] and has_product(grid)
+    banded = _is_banded(grid)
     sizes = [*counts[:-2], counts[-2] * counts[-1]] if banded else counts
     names = tuple(f"tile{axis}" for axis in range(len(sizes)))
     order = CoordinateGraph((Split(("number",), names[::-1], tuple(sizes[::-1])),), names)

@@ -54,10 +54,24 @@ def at_most(extent: Index, limit: int, context: Context) -> bool:
     return facts.is_host(extent) and facts.prefers(expr.at_most(extent, limit), f"{spoken(extent)} is at most {limit}")
 
 
-def tile_limits(target: Target, itemsize: int, sums: int = 1) -> tuple[int, int]:
-    """The largest area of a product's tile, where so many share the registers, and the step of its sides."""
+def tile_limits(product: Node, target: Target, itemsize: int, sums: int = 1) -> tuple[int, int, int]:
+    """The largest area of a product's tile, where so many share the registers, and the steps of its sides."""
     largest = target.unit_registers // 2 // sums // max(itemsize // 2, 1)
-    return max(largest, _SCALAR_AREA), max((row.rows for row in target.group_instructions), default=1)
+    step = max((row.rows for row in target.group_instructions), default=1)
+    if itemsize != 2 or not suits_engine([product], target):
+        return max(largest, _SCALAR_AREA), step, step
+    # Operands then take no registers. Columns that lie across k come in whole panels.
+    return max(largest * 9 // 8, _SCALAR_AREA), step, step if _lies_across(product) else step // 2
+
+
+def suits_engine(products: Sequence[Node], target: Target) -> bool:
+    """Whether they look like products that a copy engine would feed to group instructions."""
+    types = {row.operands for row in target.group_instructions}
+    return bool(target.has_copy_engine and products) and all(
+        (product.args[0].dtype, product.args[1].dtype) in types
+        and all((load := as_load(x)) and not load.args and load.attrs["when"] == 1 for x in product.args[:2])
+        for product in products
+    )
 
 
 def product_tile(
@@ -66,16 +80,18 @@ def product_tile(
     """The (m, n, k) tile that the model finds fastest, where `count` products share the registers."""
     target, facts, form = context.target, context.facts, product_form(products, context)
     itemsize, is_native, extents = form.itemsize, form.is_native, (*extents[:2], extents[2] // form.packing)
-    largest, step = tile_limits(target, itemsize, count * form.sums)
+    largest, *steps = tile_limits(products[0], target, itemsize, count * form.sums)
     may_share = int(count == 1 and context.config.stream_k != "off")
     known = [x if facts.is_host(x) else _LONG for x in (*extents, batches)]
-    limits = largest if is_native else _SCALAR_AREA, step
-    plan = expr.call("best_product_tile", *known, itemsize, *limits, may_share, *target.chip)
+    limits, chip = (largest if is_native else _SCALAR_AREA, *steps), target.chip(suits_engine(products, target))
+    plan = expr.call("best_product_tile", *known, itemsize, *limits, may_share, *chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
     *sides, depth = tile_at(choice, itemsize)
     rows, columns = map(max, sides, form.least)
-    depth = min(depth, deepest(rows, columns, itemsize))
+    depth = min(depth, deepest(rows, columns, itemsize, chip.has_engine))
+    if form.is_coarse and 3 * (rows + columns) * ROW_BYTES[1] <= target.shared_bytes:
+        depth = ROW_BYTES[1]  # two pieces, so that one runs while the other is added
     deeper = 2 if max(form.least) > 1 and min(rows, columns) == 16 else form.packing  # lines of packed weights
     depth = gcd(depth * deeper, form.block) if is_native else _SCALAR_DEPTH
     is_crowded = 3 * (rows + columns) * depth * itemsize > target.shared_bytes

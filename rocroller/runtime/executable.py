@@ -41,7 +41,7 @@ class Dispatch(NamedTuple):
         def convert(slot: Any, value: Any) -> Any:
             if isinstance(slot, TensorMap):
                 address = addresses[slot.buffer] + value.offset
-                return gpu.tensor_map(slot.buffer.dtype.itemsize, address, value.extents, value.strides, slot.box)
+                return gpu.tensor_map(slot.buffer.dtype.itemsize, address, value.extents, value.strides, value.box)
             return addresses[slot] if isinstance(slot, Buffer) else value
 
         return list(map(convert, self.launch.arguments, self.arguments))
@@ -93,8 +93,8 @@ class Executable:
 def _evaluated(slot: TensorMap | Buffer | Scalar, values: Mapping[str, Any], memo: dict[Expr, Any]) -> Any:
     if not isinstance(slot, TensorMap):
         return evaluate(slot.value, values, memo) if isinstance(slot, Scalar) else slot
-    extents, strides = (tuple([evaluate(x, values, memo) for x in part]) for part in (slot.extents, slot.strides))
-    return slot._replace(offset=evaluate(slot.offset, values, memo), extents=extents, strides=strides)
+    layout = [tuple([evaluate(x, values, memo) for x in part]) for part in (slot.extents, slot.strides, slot.box)]
+    return TensorMap(slot.buffer, evaluate(slot.offset, values, memo), *layout)
 
 
 def _launches_in(steps: Sequence[Step]) -> Iterator[Launch]:

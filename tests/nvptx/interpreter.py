@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.nvptx.ordering import Barrier, Fault, Mbarrier, Queue, SharedMemory, demand, new_clock
+from tests.nvptx.ordering import Barrier, ClusterBarrier, Fault, Mbarrier, Queue, SharedMemory, demand, new_clock
 from tests.nvptx.scalars import TYPES, flushed, meaning
 
 _WARP, _CHUNK, _RANK_SHIFT = 32, 16, 24  # a cluster's address has its workgroup's rank above the offset
@@ -71,6 +71,7 @@ class Entry:
         self.parameters = {name: int(bits) // 8 * int(count or 1) for bits, name, count in declared}
         numbers = dict(re.findall(r"\.(\w+)\s+(\d+)", directives))
         self.threads, self.cluster = int(numbers["reqntid"]), int(numbers.get("reqnctapercluster", 1))
+        self.registers = int(numbers.get("maxnreg", 0))
         self.code, self.labels = [], defaultdict(list)
         for found in _STATEMENT.finditer(body):
             label, negation, guard, opcode, operands = found.groups()
@@ -97,9 +98,9 @@ class _Cluster:
     def __init__(self, entry, first, shared_bytes, arguments, machine, starts_early):
         self.entry, self.arguments, self.machine, self.starts_early = entry, arguments, machine, starts_early
         count, ranks = -(-entry.threads // _WARP), range(entry.cluster)
-        self.agents, self.progress = itertools.count(1), 0
+        self.agents, self.progress, self.spare_registers = itertools.count(1), 0, [0] * entry.cluster
         self.memories = [SharedMemory(shared_bytes) for _ in ranks]
-        self.barriers, self.barrier = [Barrier(count) for _ in ranks], Barrier(count * entry.cluster)
+        self.barriers, self.barrier = {}, ClusterBarrier(count * entry.cluster)
         self.mbarriers = defaultdict(lambda: Mbarrier(next(self.agents)))
         self.warps = [_Warp(self, first, rank, number) for rank in ranks for number in range(count)]
 
@@ -147,12 +148,13 @@ class _Warp:
         self.is_early, self.agent, self.clock = cluster.starts_early, next(cluster.agents), new_clock()
         self.copies, self.puts, self.products = (Queue(next(cluster.agents), flag) for flag in (False, True, True))
         self.tick()
-        self.fenced = new_clock()  # what a relaxed arrival releases
+        self.fenced, self.phase = new_clock(), 0  # what a relaxed arrival releases, and how many it has made
         self.in_products, self.unfenced = {}, set()  # registers: by their last group; used since wgmma.fence
         self.unwritten = set()  # global addresses that its bulk stores may not have reached
         self.active = self.mask = number * _WARP + _LANES < cluster.entry.threads
         known = {name: place for place, name in enumerate(cluster.arguments)}
-        known |= {"%tid.x": number * _WARP + _LANES, "%ctaid.x": first + rank}
+        known |= {"%tid.x": number * _WARP + _LANES, "%laneid": _LANES, "%ctaid.x": first + rank}
+        known["%cluster_ctarank"] = rank
         known |= dict.fromkeys(("lds", "global_smem"), SharedMemory.START)
         self.registers = defaultdict(lambda: _literal("0xA5A5A5A5A5A5A5A5"))
         self.registers.update((name, np.full(_WARP, value, _U64)) for name, value in known.items())
@@ -236,12 +238,13 @@ class _Warp:
 
     def _ret(self, words):
         demand(not self.parked, "lanes are left behind")
+        self.cluster.barrier.last_phases.append(self.phase)
 
     def _prefetch(self, words, address):
         pass
 
     def _griddepcontrol(self, words):
-        self.is_early = False
+        self.is_early &= "wait" not in words
 
     def members(self, name):
         demand(self.uniform(name, _U32) == (self.mask << _LANES).sum(), "the mask is not that of the running lanes")
@@ -259,18 +262,31 @@ class _Warp:
         yield from self.until(lambda: barrier.has_all(phase))
         self.clock = np.max([self.clock, *barrier.gathered[phase]], 0)
 
-    def _bar(self, words, operand):
+    def _setmaxnreg(self, words, count):
+        """A warp gets only the registers that others have given back."""
+        more = int(count) - self.cluster.entry.registers
+        demand(more > 0 if "inc" in words else more < 0, "a count of registers moves the wrong way")
+        yield from self.until(lambda: self.cluster.spare_registers[self.rank] >= more)
+        self.cluster.spare_registers[self.rank] -= more
+
+    def _bar(self, words, operand, threads=None):
         if "warp" in words:
             return self.members(operand)
         demand(not self.parked, "some lanes miss a barrier")
-        phase = self.cluster.barriers[self.rank].arrive(self.clock)
+        count = -(-int(threads or self.cluster.entry.threads) // _WARP)
+        barrier = self.cluster.barriers.setdefault((self.rank, operand), Barrier(count))
+        demand(barrier.count == count, "warps disagree about a barrier's count")
+        phase = barrier.arrive(self.clock)
         self.tick()
-        return self.meet(self.cluster.barriers[self.rank], phase)
+        return self.meet(barrier, phase)
 
-    def _barrier(self, words):
+    def _barrier(self, words, *operands):
+        if "cluster" not in words:
+            return self._bar(words, *operands)
         if "wait" in words:
             return self.meet(self.cluster.barrier, self.phase)
-        self.phase = self.cluster.barrier.arrive(self.fenced if "relaxed" in words else self.clock)
+        self.phase += 1
+        self.cluster.barrier.gathered[self.phase].append((self.fenced if "relaxed" in words else self.clock).copy())
         return self.tick()
 
     def _fence(self, words):
@@ -349,11 +365,12 @@ class _Warp:
 
     # Asynchronous copies
 
-    def mbarrier_at(self, address):
-        at = self.addresses(address, 8)[0]
-        found = self.cluster.mbarriers[self.rank, at[0]]
+    def mbarrier_at(self, address, rank=None, by_copy=False):
+        """A copy uses its mbarrier when it ends, not when it starts."""
+        at, rank = self.addresses(address, 8)[0] % (1 << _RANK_SHIFT), self.rank if rank is None else rank
+        found = self.cluster.mbarriers[rank, at[0]]
         demand(found.count, "an mbarrier is used while it is not valid")
-        self.shared.read(at, *self.now)
+        self.cluster.memories[rank].read(at, *((found.agent, found.step, self.clock) if by_copy else self.now))
         return found
 
     def _mbarrier(self, words, *operands):
@@ -366,9 +383,10 @@ class _Warp:
             self.set(operands[0], self.mask)
             return
         if words[0] == "arrive":
-            found = self.mbarrier_at(address)
-            found.gathering = np.maximum(found.gathering, self.clock)
-            found.advance(self.mask.sum(), self.uniform(numbers[0]) * self.mask.sum() if "expect_tx" in words else 0)
+            for rank in self.addresses(address, 8)[:, 0] >> _RANK_SHIFT:
+                found = self.mbarrier_at(address, rank if "shared::cluster" in words else None)
+                found.gathering = np.maximum(found.gathering, self.clock)
+                found.advance(1, self.uniform(numbers[0]) if "expect_tx" in words else 0)
             self.tick()
             return
         at = self.addresses(address, 8)[0]
@@ -414,14 +432,17 @@ class _Warp:
             )
         return _swizzled(start + np.arange(at.size), array.span), array.address + at.ravel(), is_inside.ravel()
 
-    def bulk_load(self, to, box, signal):
-        (places, at, is_inside), found = self.box(to, box, 1), self.mbarrier_at(signal)
+    def bulk_load(self, to, box, signal, receivers=None):
+        places, at, is_inside = self.box(to, box, 1)
         values = np.zeros(len(at), _U8)
         if is_inside.any():
             memory, at = self.in_global(at[is_inside])
             values[is_inside] = memory[at]
-        self.shared.write(places, values, found.agent, found.step, self.clock, is_async=True)
-        found.advance(nbytes=-len(values))
+        for rank, memory in enumerate(self.cluster.memories):
+            if self.uniform(receivers) >> rank & 1 if receivers else rank == self.rank:
+                found = self.mbarrier_at(signal, rank, by_copy=True)
+                memory.write(places, values, found.agent, found.step, self.clock, is_async=True)
+                found.advance(nbytes=-len(values))
 
     def bulk_store(self, box, source):
         """The hardware writes whole chunks, though the ISA does not say so."""

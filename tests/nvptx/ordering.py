@@ -4,6 +4,7 @@ An agent is a warp, one of a warp's queues of asynchronous work, or an mbarrier'
 entry for each agent: how many of its steps come before a plain access, and how many before one in the async proxy."""
 
 import itertools
+from collections import defaultdict
 
 import numpy as np
 
@@ -105,3 +106,13 @@ class Barrier:
 
     def has_all(self, phase):
         return len(self.gathered[phase]) == self.count
+
+
+class ClusterBarrier:
+    """It does not wait for warps that have exited."""
+
+    def __init__(self, count):
+        self.count, self.gathered, self.last_phases = count, defaultdict(list), []
+
+    def has_all(self, phase):
+        return len(self.gathered[phase]) + sum(last < phase for last in self.last_phases) == self.count

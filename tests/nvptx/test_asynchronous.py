@@ -60,6 +60,42 @@ def test_descriptors_for_each_swizzle_and_transpose(small_gpu, tile, order):
     assert FETCHES in run_product(a, b, tile=tile).assembly
 
 
+@pytest.mark.parametrize("tile", [(256, 48, 64), (128, 96, 32), (128, 160, 32)], ids=str)
+def test_the_engine_fetches_tiles_that_lanes_would_not_share_evenly(small_gpu, tile):
+    assert FETCHES in run_product(*operands(tile[0] - 8, tile[1], 136), tile=tile).assembly
+
+
+@pytest.mark.parametrize(("tile", "threads"), [((64, 64, 64), 128 + 32), ((128, 256, 64), 256 + 128)], ids=str)
+def test_a_producer_warp_starts_all_the_copies_of_a_workgroup_that_is_alone(small_gpu, tile, threads):
+    compiled = run_product(*operands(*tile[:2], 1024), tile=tile)
+    assert f".reqntid {threads}" in compiled.assembly
+    assert compiled.assembly.rindex(FETCHES) < compiled.assembly.index("wgmma")
+
+
+@pytest.mark.parametrize("rows", [128, 248, 192], ids=["a pair", "a pair that stays", "no pairs"])
+def test_neighbours_share_the_loads_of_rows_that_start_within_sectors(small_gpu, rows):
+    compiled = run_product(*operands(rows, 128, 520), tile=(64, 128, 64))
+    assert ("multicast" in compiled.assembly) == (rows != 192)
+
+
+def test_workgroups_stay_for_tiles_of_a_single_trip(small_gpu):
+    assert "tile after tile" in run_product(*operands(700, 64, 64), tile=(128, 64, 64)).explain()
+
+
+@pytest.mark.parametrize(("m", "n", "maps"), [(128, 64, 2), (1, 64, 3), (130, 72, 4)])
+def test_the_engine_fills_no_rows_with_zeros_that_the_product_does_not_sum(small_gpu, m, n, maps):
+    compiled = run_product(*operands(m, n, 200), np.float32, tile=(64, 64, 64))
+    assert compiled.assembly.count("prefetch.tensormap") == maps + (PUTS in compiled.assembly)
+
+
+def test_lanes_copy_for_group_products_what_is_no_box(small_gpu):
+    kernel = rr.kernel(lambda a, b: np.pad(a, ((1, 1), (8, 0))) @ b.T, tile=(128, 64, 64), stream_k="off")
+    a, b = floats(140, 256, dtype=np.float16), floats(56, 264, dtype=np.float16, seed=1)
+    assembly = kernel.compile(a, b).assembly
+    assert "cp.async.cg" in assembly and "wgmma" in assembly
+    assert_array_equal(kernel(a, b), np.pad(a, ((1, 1), (8, 0))) @ b.T)
+
+
 def test_float8_that_is_not_along_k_is_transposed_on_its_way_to_shared_memory(small_gpu):
     a, b = map(np.asfortranarray, operands(64, 48, 272, (E5M2, E4M3)))
     assert ".e5m2.e4m3" in run_product(a, b, tile=(64, 64, 128)).assembly
@@ -92,7 +128,8 @@ def test_a_stage_that_lanes_read_is_refilled_only_after_a_proxy_fence(small_gpu)
 def test_a_loop_of_group_products_pays_for_no_proxy_fence():
     square = rr.spec((4096, 4096), np.float16)
     assembly = rr.kernel(lambda a, b: a @ b).compile(square, square, target="sm_90").assembly
-    assert "fence.proxy" not in re.search(r"try_wait.*wait_group.sync.aligned 0", assembly, re.S)[0]
+    computing = assembly.partition("setmaxnreg.inc")[2]
+    assert "fence.proxy" not in re.search(r"try_wait.*wait_group.sync.aligned 0", computing, re.S)[0]
 
 
 def test_signals_outlive_the_last_release_where_a_trip_ends_in_a_barrier(small_gpu):

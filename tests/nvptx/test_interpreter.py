@@ -85,7 +85,7 @@ def test_tritons_products_through_the_copy_engine(dtype, form, m, n, k, instruct
         (r"(wgmma.wait_group.sync.aligned) 0", r"\1 1", "running product's register"),
         (r"wgmma.fence.sync.aligned;", "", "after wgmma.fence"),
         (r"(mbarrier.init.*), 4;", r"\1, 5;", "waits for ever"),
-        (r"griddepcontrol.wait;", "griddepcontrol.wait; bra.uni L1; ", "not valid"),
+        (r"barrier.sync 1, 64;", "", "not valid|nothing that orders them.*mbarrier"),
     ],
 )
 def test_a_lost_fence_or_wait_is_a_fault(small_gpu, old, new, complaint):

@@ -9,6 +9,7 @@ from rocroller.ir.dtypes import FLOATS, int32, int64
 from rocroller.ir.expr import Var
 from rocroller.ir.nodes import Buffer, Node, Program, Region
 from rocroller.ir.plan import Launch, Scalar, TensorMap
+from rocroller.ir.producers import producer_part
 from rocroller.passes.accesses import Indices
 from rocroller.passes.aliasing import written_by
 from rocroller.passes.context import Context
@@ -51,10 +52,13 @@ def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
     if team.cluster > 1:  # shared memory must outlive its readers
         b.emit(ops.CLUSTER_BARRIER, orders_global=False)
     region, arguments = b.region, _take_arguments(b.region)
+    hints = {"resident": grid.attrs["resident"]} if "resident" in grid.attrs else {}
+    if hints.get("resident") == 1 and (producers := context.target.producers(team.workgroup)) and producer_part(region):
+        hints["producers"] = producers
     launch = Launch(
         kernel=name,
         workgroups=count * team.cluster,
-        workgroup=team.workgroup,
+        workgroup=team.workgroup + hints.get("producers", 0),
         cluster=team.cluster,
         arguments=arguments,
         shared_bytes=grid.attrs["shared_total"],
@@ -62,7 +66,7 @@ def _kernel(grid: Node, indices: Indices, context: Context, name: str) -> Node:
         wave=context.target.wave,
         device_only=_beyond_pcie(body) if context.target.loses_fine_grained_atomics else (),
     )
-    return Node(ops.KERNEL, attrs={"launch": launch}, line=grid.line, regions=(region,))
+    return Node(ops.KERNEL, attrs={"launch": launch} | hints, line=grid.line, regions=(region,))
 
 
 def _beyond_pcie(body: Region) -> tuple[Buffer, ...]:
@@ -78,8 +82,9 @@ def _beyond_pcie(body: Region) -> tuple[Buffer, ...]:
 
 def _take_arguments(region: Region) -> tuple[TensorMap | Buffer | Scalar, ...]:
     """Make each number that the host computes an argument. The widest come first, so that none needs padding."""
-    buffers = dict.fromkeys(x.attrs[kind] for kind in ("array", "buffer") for x in region.walk() if kind in x.attrs)
-    numbers = sorted((node for node in region.walk() if node.op is ops.NUMBER), key=lambda x: -x.dtype.itemsize)
+    nodes, kinds = list(region.walk()), ("array", "edge", "buffer")
+    buffers = dict.fromkeys(node.attrs[kind] for kind in kinds for node in nodes if kind in node.attrs)
+    numbers = sorted((node for node in nodes if node.op is ops.NUMBER), key=lambda x: -x.dtype.itemsize)
     scalars: dict[Scalar, int] = {}
     for node in numbers:
         place = scalars.setdefault(Scalar(node.attrs["value"], node.dtype), len(buffers) + len(scalars))

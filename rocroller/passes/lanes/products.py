@@ -16,14 +16,14 @@ from rocroller.passes.lanes.words import join, packed, split
 from rocroller.passes.layouts.schemes import Scheme, operand_layouts
 
 _PIECE_COLUMNS = 128  # whose sums fit in registers beside those of the largest tile
+_MOST_SUMS = 192  # in a lane
 
 
-def lower(node: Node, tile: Callable[[Node, Layout], Tile], memory: MemoryLowering) -> tuple[Tile, Iterator[None]]:
-    """The result, and the work that is left until a deferred product is awaited."""
+def lower(node: Node, tile: Callable[[Node, Layout], Tile], memory: MemoryLowering) -> Tile:
     b, scheme, (left, right, total, *scales) = memory.b, node.attrs["scheme"], node.args
     if not isinstance(scheme, GroupScheme):
         operands = list(map(tile, (left, right, *scales), operand_layouts(node, scheme)))
-        return _by_waves(b, scheme, operands[2:], *operands[:2], tile(total, scheme.d)), iter(())
+        return _by_waves(b, scheme, operands[2:], *operands[:2], tile(total, scheme.d))
     arrangements = left.attrs.get("arrangement"), right.attrs["arrangement"]
     a = memory.address_of(left) if arrangements[0] else join(b, tile(left, scheme.a))
     sums, is_deferred = list(tile(total, scheme.d)), "is_deferred" in node.attrs
@@ -33,25 +33,32 @@ def lower(node: Node, tile: Callable[[Node, Layout], Tile], memory: MemoryLoweri
         d = b.emit(ops.GROUP_MMA, (a, memory.address_of(right), c), c.dtype, c.shape, **attrs, in_place=in_place)
         return split(b, d, node.dtype, len(addends))
 
-    def in_pieces() -> Iterator[None]:
-        """Each is summed from zero and then added. Meanwhile another group's piece keeps the matrix unit busy."""
+    def in_pieces() -> Tile:
+        """Each is summed from zero and then added. Meanwhile the next runs, or with no room for it another group's."""
         zero = b.constant(0, node.dtype)
-        for number, piece in enumerate(_pieces(scheme, node.attrs["longest_sum"])):
-            slots = scheme.slots(piece)
-            own = start(piece, [zero] * len(sums[slots]))
-            if is_deferred and not number:
-                yield
-            b.emit(ops.AWAIT_PRODUCTS, pending=0)
+        running: list[tuple[slice, Tile]] = []
+
+        def add_oldest() -> None:
+            slots, own = running.pop(0)
+            b.emit(ops.AWAIT_PRODUCTS, pending=len(running))
             pairs = zip(sums[slots], own, strict=True)
             sums[slots] = [y if x is zero else b.pinned(b.pure(ops.ADD, (x, y), node.dtype)) for x, y in pairs]
 
+        for piece in _pieces(scheme, node.attrs["longest_sum"]):
+            count = len(sums[slots := scheme.slots(piece)])
+            while running and len(sums) + (len(running) + 1) * count > _MOST_SUMS:
+                add_oldest()
+            running.append((slots, start(piece, [zero] * count)))
+        while running:
+            add_oldest()
+        return sums
+
     if "longest_sum" in node.attrs:
-        next(rest := in_pieces(), None)
-        return sums, rest
+        return in_pieces()
     sums = start(scheme.whole, sums, is_deferred)
     if not is_deferred:
         b.emit(ops.AWAIT_PRODUCTS, pending=0)
-    return sums, iter(())
+    return sums
 
 
 def _pieces(scheme: GroupScheme, depth: int) -> Iterator[Piece]:

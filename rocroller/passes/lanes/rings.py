@@ -61,10 +61,13 @@ def lower(node: Node, memory: MemoryLowering) -> None:
         b.emit(ops.AWAIT_SIGNAL, (*(value(x, int32) for x in places), value(attrs["when"], bool_)))
     elif node.op is ops.FETCH:
         places = ring.attrs["address"] + stage_offset(ring, attrs["trip"]), _signal(ring, attrs["trip"])
-        args = value(attrs["when"], bool_), *(value(x, int32) for x in (*places, *attrs["index"]))
-        b.emit(ops.BULK_LOAD, args, buffer=attrs["buffer"], array=attrs["array"], arrangement=ring.attrs["arrangement"])
+        array, edge = attrs["array"], attrs.get("edge", attrs["array"])
+        is_edge = int("edge" in attrs) and expr.equal(attrs["index"][1], array.extents[1] - edge.box[1])
+        rows = expr.select(is_edge, edge.box[1], array.box[1])
+        args = value(attrs["when"], bool_), *(value(x, int32) for x in (*places, rows, *attrs["index"]))
+        kept = {name: attrs[name] for name in ("buffer", "array", "edge", "is_common") if name in attrs}
+        b.emit(ops.BULK_LOAD, args, **kept, arrangement=ring.attrs["arrangement"])
     else:
-        counts = {_ARRIVED: 1, _READ: memory.index.team.workgroup // b.target.wave}
         stages = [(each, stage) for each in rings for stage in range(each.attrs["stages"])]
-        signals = {_signal(*stage, which): count for stage in stages for which, count in counts.items()}
-        b.emit(ops.SIGNALS, addresses=tuple(signals), counts=tuple(signals.values()), is_opening=node.op is ops.RING)
+        of_copies, of_waves = (tuple(_signal(*stage, which) for stage in stages) for which in (_ARRIVED, _READ))
+        b.emit(ops.SIGNALS, of_copies=of_copies, of_waves=of_waves, is_opening=node.op is ops.RING)

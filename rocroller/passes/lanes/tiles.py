@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from rocroller.ir import expr, ops
 from rocroller.ir.dtypes import FLOATS, bool_
@@ -33,7 +33,6 @@ class TileLowering:
             if node.op.effect is ops.Effect.NESTED
             for result, value in zip(node.results[::-1], node.regions[0].yields[::-1], strict=False)
         }
-        self.rest_of_product: Iterator[None] = iter(())
         self.copies_meet = any(map(_writes_copies_to_shared, body.walk()))
 
     def layout_of(self, node: Node) -> Layout:
@@ -162,11 +161,9 @@ class TileLowering:
     # Products, reductions and scans
 
     def _dot(self, node: Node) -> Tile:
-        tile, self.rest_of_product = products.lower(node, self.tile, self.memory)
-        return tile
+        return products.lower(node, self.tile, self.memory)
 
     def _await_products(self, node: Node) -> None:
-        next(self.rest_of_product, None)
         self.b.emit(ops.AWAIT_PRODUCTS, pending=node.attrs["pending"])
 
     def _reduce(self, node: Node) -> None:

@@ -152,9 +152,11 @@ class _Assigner(Rewriter):
         tile = tile if tile.layout else self.filled(tile, summed, layout)
         along = max((summed, 1 - summed), key=lambda axis: (layout.run(axis), layout.run(axis, self.target.wave)))
         along = summed if tile.dtype.itemsize == 1 else along  # group instructions do not transpose bytes
-        shape = tuple(map(max, sizes, layout.shape))
-        arrangement = panelled(shape, along, tile.dtype.itemsize, 0 if along == summed else unit)
-        attrs = {"arrangement": arrangement, "shared_bytes": arrangement.size * tile.dtype.itemsize, "is_fixed": True}
+        read, written = (  # lanes may write more than the instruction reads
+            panelled(shape, along, tile.dtype.itemsize, 0 if along == summed else unit)
+            for shape in (sizes, tuple(map(max, sizes, layout.shape)))
+        )
+        attrs = {"arrangement": written, "shared_bytes": written.size * tile.dtype.itemsize, "read_as": read}
         return self.emit(ops.TO_SHARED, (tile,), tile.dtype, tile.shape, **attrs)
 
     def operand(self, tile: Node, layout: Layout, summed: int, depth: int = 0) -> Node:

@@ -45,6 +45,7 @@ class ProductForm(NamedTuple):
     block: int = 0  # which a tile's depth should divide
     sums: int = 1  # tiles of them that one product keeps in registers
     least: tuple[int, int] = (1, 1)  # rows and columns
+    is_coarse: bool = False
 
 
 def _significant_bits(dtype: DType) -> int:
@@ -142,8 +143,8 @@ def _form(product: Node, context: Context) -> ProductForm:
                 x.is_packed and dtypes.PACKED_WIDTHS.get(t) == 4 for x, t in zip(factors, plan.types, strict=True)
             )
             rows, columns = (_WIDENED_ROWS if x.is_packed and plan.types[0].itemsize > 1 else 1 for x in factors)
-            sums = 1 + bool(block and not _scales_in_place(factors, plan, context))
-            return ProductForm(plan.types[0].itemsize, True, 1 + in_pairs, block, sums, (rows, columns))
+            sums = 1 + bool(plan.is_coarse or (block and not _scales_in_place(factors, plan, context)))
+            return ProductForm(plan.types[0].itemsize, True, 1 + in_pairs, block, sums, (rows, columns), plan.is_coarse)
     operand = dtypes.float32 if must_widen(operand, context) else operand
     return ProductForm(operand.itemsize, any(row.operand == operand for row in context.target.matrix_instructions))
 

@@ -60,6 +60,8 @@ def pipeline_loops(program: Program, context: Context) -> Program:
                 return loop.results[: len(node.results)]
 
         pipelined = Pipeliner().keep(grid)
+        if resident := min((job.resident for job in jobs if job.resident), default=None):
+            pipelined = pipelined.with_attrs(resident=resident)
         return next((job.rounds.wrap(pipelined) for job in jobs if job.rounds), pipelined)
 
     return drop_dead_nodes(map_kernels(program, context, pipeline), context)

@@ -11,13 +11,14 @@ from rocroller.ir.expr import Index, Var
 from rocroller.ir.layouts import Arrangement
 from rocroller.ir.loop_costs import TRIP_BYTES, trips_ahead
 from rocroller.ir.nodes import Node, Region, parameters_like
+from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import Indices
 from rocroller.passes.aliasing import Aliasing, written_by
 from rocroller.passes.context import Context
 from rocroller.passes.grids import tile_counts
 from rocroller.passes.loops import is_long, trip_of, variables_of
 from rocroller.passes.pipelining.persistence import Rounds
-from rocroller.passes.simplify import as_load
+from rocroller.passes.simplify import as_load, count_uses
 
 _MOST_SUMS = 0.3  # of the registers, with which a second workgroup still fits
 _RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
@@ -36,6 +37,7 @@ class Pipeline:
         self.step: Index = loop.attrs["step"]
         self.first = len(builder.region.body)  # the place of the first node that is built
         self.rounds: Rounds | None = None  # if its workgroups are to stay for further tiles
+        self.resident: int | None = None  # the workgroups on a compute unit, for which the stages leave room
         self.trip = self.variable // self.step
         self.sums_in_pieces = any("longest_sum" in node.attrs for node in self.body.body)
         self.predictable = self._predictable()
@@ -69,11 +71,24 @@ class Pipeline:
         written = written_by([self.grid])
         return {} if any(self.aliasing.may_overlap_any(x.attrs["buffer"], written) for x in loads.values()) else loads
 
+    def deferrable_products(self) -> list[Node]:
+        """The body's products, if each reads only rings and may still be running when its trip's other work is done."""
+        products, uses = [node for node in self.body.walk() if node.op is ops.DOT], count_uses(self.body)
+        carried = dict(zip(self.body.yields, self.body.params, strict=True))
+        is_deferrable = all(
+            isinstance(node.attrs["scheme"], GroupScheme)
+            and all(operand in self.cones for operand in node.args[:2])
+            and carried.get(node) is node.args[2]
+            and uses[node] == uses[node.args[2]] == 1
+            for node in products
+        )
+        return products if is_deferrable and not self.sums_in_pieces else []
+
     def stages_that_fit(
         self, stage_bytes: int, workgroups: int, beside: Iterable[Node] = (), reserved: int = _RESERVED_BYTES
     ) -> int:
         """With so many workgroups on a compute unit, if the nodes `beside` cannot reuse the rings' place."""
-        fixed = [x for x in self.grid.regions[0].body if x.op is ops.TO_SHARED and x.attrs.get("is_fixed")]
+        fixed = [x for x in self.grid.regions[0].body if x.op is ops.TO_SHARED and "read_as" in x.attrs]
         others: int = sum(x.attrs["shared_bytes"] for x in {*fixed, *self.body.body, *beside} if self._stays_shared(x))
         return (self.context.target.shared_bytes // workgroups - reserved - others) // stage_bytes
 
@@ -159,5 +174,5 @@ class Pipeline:
 
 def _may_be_passed(node: Node) -> bool:
     """Passing a brief user of shared memory would keep the rings from reusing its place."""
-    is_brief = node.op is ops.FROM_SHARED or ("shared_bytes" in node.attrs and not node.attrs.get("is_fixed"))
+    is_brief = node.op is ops.FROM_SHARED or ("shared_bytes" in node.attrs and "read_as" not in node.attrs)
     return not (is_brief or node.op is ops.BIND or node.regions or writes(node))

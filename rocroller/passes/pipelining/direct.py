@@ -22,7 +22,9 @@ def directly(job: Pipeline) -> bool:
     pieces = [(copy, number) for copy, count in counts.items() for number in range(count)]
     if not (stages := _stages(job, len(pieces) * piece_bytes)):
         return False
+    job.resident = 1 + (stages <= job.stages_that_fit(len(pieces) * piece_bytes, 2))
     rings = {x: job.ring(x, x.attrs["arrangement"], stages, count * piece_bytes) for x, count in counts.items()}
+    deferred = job.deferrable_products()
 
     def start(at: Index, trip: Index) -> None:
         made = {copy: job.of_trip(load, at) for copy, load in loads.items()}
@@ -34,8 +36,14 @@ def directly(job: Pipeline) -> bool:
         job.barrier(pending=((stages - 2) * len(pieces), stages - 2))
 
     def trip(*carried: Node) -> Sequence[Node]:
-        start(job.variable + (stages - 1) * job.step, job.trip + stages - 1)
-        yields = job.consume(rings, carried)
+        later = job.variable + (stages - 1) * job.step, job.trip + stages - 1
+        if deferred:  # they hide the copies' arithmetic
+            yields = job.consume(rings, carried, deferred)
+            start(*later)
+            b.emit(ops.AWAIT_PRODUCTS, pending=0)
+        else:
+            start(*later)
+            yields = job.consume(rings, carried)
         await_next()
         return yields
 
@@ -67,7 +75,6 @@ def _is_whole_vectors(job: Pipeline, copy: Node, load: Node) -> bool:
     return (
         axis is not None
         and axis == arrangement.order[0]
-        and not copy.attrs.get("is_fixed")
         and (arrangement.chunk if arrangement.periods else arrangement.shape[axis]) % width == 0
         and job.indices.widest(load, axis) == width
         and job.indices.is_small(load.attrs["buffer"])

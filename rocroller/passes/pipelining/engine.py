@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.layouts import Arrangement
 from rocroller.ir.nodes import Node, Region
 from rocroller.ir.plan import TensorMap
-from rocroller.ir.target import GroupScheme
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.grids import tile_counts
 from rocroller.passes.lanes.rings import SIGNAL_BYTES
 from rocroller.passes.layouts.moves import panelled
 from rocroller.passes.pipelining.base import Pipeline
+from rocroller.passes.pipelining.pairs import common_to_pairs
 from rocroller.passes.pipelining.persistence import Rounds
 from rocroller.passes.pipelining.tensor_maps import box_of
-from rocroller.passes.simplify import count_uses
 
 _MOST_STAGES, _FEWEST_STAYING_STAGES = 8, 3
+_LEAST_STAYING_BYTES = 16 << 10  # of a stage; smaller trips do not keep a lone workgroup busy
 
 type _Box = tuple[Arrangement, TensorMap, tuple[Index, ...]]
 
@@ -30,33 +31,40 @@ def by_engine(job: Pipeline) -> bool:
     boxes = {copy: box for copy, load in loads.items() if (box := _box(job, copy, load))}
     if len(boxes) < len(job.cones):
         return False
-    if not (deferred := _deferrable_products(job.body, boxes)):
-        _Feed(job, boxes, ()).build()
-    elif job.sums_in_pieces:
-        _CoarseFeed(job, boxes, deferred[-1:]).build()
-    else:
-        _TrailingFeed(job, boxes, deferred).build()
+    deferred = job.deferrable_products()
+    (_TrailingFeed if deferred else _Feed)(job, boxes, deferred).build()
     return True
 
 
 class _Feed:
-    """A loop that has done with its stage before the refill. Subclasses leave `deferred` products running."""
+    """A loop that has done with its stage before the refill. A subclass leaves `deferred` products running."""
 
     def __init__(self, job: Pipeline, boxes: Mapping[Node, _Box], deferred: Sequence[Node]) -> None:
         self.job, self.b, self.boxes, self.deferred = job, job.b, boxes, deferred
         self.trips = expr.cdiv(job.stop, job.step)
         sizes = {copy: box[0].size * copy.dtype.itemsize for copy, box in boxes.items()}
-        half, whole = (job.stages_that_fit(sum(sizes.values()), workgroups) for workgroups in (2, 1))
-        # Two workgroups on a compute unit fill each other's gaps. A product in the background holds one more stage.
-        is_shared = half >= 2 + bool(deferred) and not job.is_starved(2)
-        stages = job.context.config.stages or min(half if is_shared else max(whole, 2), _MOST_STAGES)
-        if deferred and not is_shared and (staying := _stages_if_staying(job, sum(sizes.values()), stages)):
-            job.rounds = Rounds(job.grid, job.context.target.compute_units, self.trips)
-            stages, job.trip = staying, job.trip + job.rounds.first_trip
-        self.rings = {copy: job.ring(copy, box[0], stages, sizes[copy], SIGNAL_BYTES) for copy, box in boxes.items()}
-        # With no product in the background, a stage to spare lets waves drift a trip apart and fill each other's gaps.
-        self.stages, self.ahead = stages, stages - (bool(deferred) or stages > 2)
+        self.stages = self.plan(sum(sizes.values()))
+        self.rings = {x: job.ring(x, box[0], self.stages, sizes[x], SIGNAL_BYTES) for x, box in boxes.items()}
+        # A producer runs on until the rings are full, through any number of tiles. Otherwise a stage to spare lets
+        # waves drift a trip apart, unless a product in the background holds it.
+        self.ahead = 1 if job.rounds else self.stages - (bool(deferred) or self.stages > 2)
+        self.common = common_to_pairs(job, {copy: box[1:] for copy, box in boxes.items()})
+        self.edges = {copy: _edge(job, copy, *box[:2]) for copy, box in boxes.items()}
         self.leader = next(iter(self.rings.values()))  # whose signals say that all the rings' stages have been read
+
+    def plan(self, stage_bytes: int) -> int:
+        """Gives the stages. Workgroups stay for further tiles; or else two share a compute unit and fill each other's
+        gaps; or else one has it to itself."""
+        job, asked = self.job, self.job.context.config.stages
+        half, whole = (job.stages_that_fit(stage_bytes, workgroups) for workgroups in (2, 1))
+        is_shared = half >= 2 + bool(self.deferred) and not job.is_starved(2)
+        may_stay = (self.deferred or job.sums_in_pieces) and (stage_bytes >= _LEAST_STAYING_BYTES or not is_shared)
+        if may_stay and (stages := _stages_if_staying(job, stage_bytes)):
+            job.rounds = Rounds(job.grid, job.context.target.compute_units, self.trips)
+            job.resident, job.trip = 1, job.trip + job.rounds.first_trip
+            return stages
+        job.resident = 1 + is_shared
+        return asked or min(half if is_shared else max(whole, 2), _MOST_STAGES)
 
     def build(self) -> None:
         job = self.job
@@ -102,7 +110,14 @@ class _Feed:
     def fetch(self, moved: dict[Var, Index], trip: Index, when: Index) -> None:
         for copy, (_, array, first) in self.boxes.items():
             ring, index = self.rings[copy], tuple(expr.substitute(at, moved) for at in first)
-            self.b.emit(ops.FETCH, (ring,), trip=trip, buffer=array.buffer, array=array, index=index, when=when)
+            attrs: dict[str, Any] = {
+                "buffer": array.buffer,
+                "array": array,
+                "index": index,
+                "is_common": copy in self.common,
+            }
+            attrs |= {"edge": self.edges[copy]} if self.edges[copy] else {}
+            self.b.emit(ops.FETCH, (ring,), trip=trip, when=when, **attrs)
 
 
 class _TrailingFeed(_Feed):
@@ -118,56 +133,45 @@ class _TrailingFeed(_Feed):
             self.release(self.job.rounds.first_trip + self.trips + self.stages - 1)
 
 
-class _CoarseFeed(_Feed):
-    """A product that is summed in pieces must end within its own trip. Its first piece hides the refill."""
-
-    def end_trip(self) -> None:
-        self.refill()
-        self.b.emit(ops.AWAIT_PRODUCTS, pending=0)
-        self.release(self.job.trip)
-
-
-def _stages_if_staying(job: Pipeline, stage_bytes: int, usual: int) -> int | None:
+def _stages_if_staying(job: Pipeline, stage_bytes: int) -> int | None:
     """If workgroups should stay for further tiles: the stages that fit beside all else that uses shared memory."""
     grid, facts, body = job.grid, job.context.facts, job.grid.regions[0].body
     loops = [node for node in grid.regions[0].walk() if node.op is ops.LOOP or node.op is ops.WHILE]
     if len(loops) > 1 or loops[0] not in body or not facts.is_host(job.stop) or not job.is_first():
         return None
+    if not job.context.target.producers(grid.attrs["workgroup"]):
+        return None
     others = Region(body=[node for node in body if node is not loops[0]]).walk()
-    stages = min(job.stages_that_fit(stage_bytes, 1, others), usual)
+    stages = min(job.stages_that_fit(stage_bytes, 1, others), job.context.config.stages or _MOST_STAGES)
     if stages < (job.context.config.stages or _FEWEST_STAYING_STAGES):
         return None
     tiles, units = expr.product(tile_counts(grid)), job.context.target.compute_units
     needs = [
-        expr.less(stages * job.step, job.stop),
+        expr.less(0, job.stop),
         *(expr.less(x, 2**30) for x in (tiles * job.stop // units, *grid.attrs["stops"])),
     ]
     stays = facts.prefers(expr.less(units, tiles), "there are more tiles than compute units")
-    return stages if stays and facts.holds(expr.all_of(needs), "a product's loop is longer than its pipeline") else None
+    return stages if stays and facts.holds(expr.all_of(needs), "a product's loop makes a trip or more") else None
+
+
+def _edge(job: Pipeline, copy: Node, arrangement: Arrangement, array: TensorMap) -> TensorMap | None:
+    """The array with a box of only the last tile's rows, where products need no zeros in the others.
+
+    The engine takes about five times as long to fill a row with zeros as to fetch it."""
+    users, (span, rows, *others) = [node for node in job.body.walk() if copy in node.args], array.box
+    across = arrangement.order[1]
+    if not all(node.op is ops.DOT and node.args[1 - across] is not copy for node in users):
+        return None
+    is_ragged = job.context.facts.prefers(expr.less(0, array.extents[1] % rows), "the last tile of rows is not whole")
+    return array._replace(box=(span, (array.extents[1] - 1) % rows + 1, *others)) if is_ragged else None
 
 
 def _box(job: Pipeline, copy: Node, load: Node) -> _Box | None:
     axis = contiguous_axis(load.attrs["offset"], load.shape)
     if axis is None or len(load.shape) != 2:
         return None
-    arrangement = copy.attrs["arrangement"]
-    if not copy.attrs.get("is_fixed"):
-        arrangement = panelled(load.sizes, axis, copy.dtype.itemsize)
+    arrangement = copy.attrs.get("read_as") or panelled(load.sizes, axis, copy.dtype.itemsize)
     if arrangement.shape != load.sizes or arrangement.order[0] != axis:
         return None
     box = box_of(load, arrangement, job.loop, job.indices)
     return box and (arrangement, *box)
-
-
-def _deferrable_products(region: Region, rings: Container[Node]) -> list[Node]:
-    """The body's products, if each may still be running when the next trip begins."""
-    products, uses = [node for node in region.walk() if node.op is ops.DOT], count_uses(region)
-    carried = dict(zip(region.yields, region.params, strict=True))
-    is_deferrable = all(
-        isinstance(node.attrs["scheme"], GroupScheme)
-        and all(operand in rings for operand in node.args[:2])
-        and carried.get(node) is node.args[2]
-        and uses[node] == uses[node.args[2]] == 1
-        for node in products
-    )
-    return products if is_deferrable else []

@@ -42,10 +42,17 @@ class Shares(NamedTuple):
     def workgroups(self) -> Index:
         return self.sharers + self.tiles - self.streamed
 
-    def sharer(self, workgroup: Index) -> Index:
+    def sharer(self, workgroup: Index, chiplets: int = 1) -> Index:
         """Its number among the sharers. That of any other workgroup is `sharers` or more."""
-        if self.streams_first:
-            return workgroup
+        number = workgroup if self.streams_first else self._after_the_others(workgroup)
+        if self.parts is None or chiplets > 1:
+            return number
+        # Neighbours share a cache, so they take the same part of neighbouring tiles, which load the same rows.
+        tiles = expr.maximum(self.streamed, 1)
+        mixed = number % tiles * self.parts + number // tiles
+        return mixed if self.tiles == self.streamed else expr.select(expr.less(number, self.sharers), mixed, number)
+
+    def _after_the_others(self, workgroup: Index) -> Index:
         others = expr.maximum(self.tiles - self.streamed, 0)
         number = expr.select(expr.less(workgroup, others), workgroup + self.sharers, workgroup - others)
         return expr.maximum(number, 0)

@@ -22,6 +22,7 @@ from rocroller.passes.simplify import drop_dead_nodes
 from rocroller.passes.stream_k.shares import Shares
 from rocroller.passes.stream_k.subtiles import Axis, Subtiles, separable_axes
 from rocroller.passes.stream_k.sums import SumLoop, find_sum_loop
+from rocroller.passes.tiling import suits_engine
 
 _PARTS_AT_ONCE = (2, 8, 32, 128)
 _ADDED_AT_ONCE = 8192  # elements of partial sums, by one workgroup
@@ -64,7 +65,8 @@ def _choose(grid: Node, found: SumLoop, context: Context) -> Shares | None:
     if any(node.op.effect is ops.Effect.NESTED for node in found.before):  # each sharer would repeat it
         return None
     is_separable = bool(_separable(grid, found, context))
-    chip = target.chip._replace(units=units)
+    products = [node for node in found.loop.regions[0].body if node.op is ops.DOT]
+    chip = target.chip(suits_engine(products, target))._replace(units=units)
     plan = expr.call("best_sharing", tiles, trips, *trip_of(found.loop, target), int(is_separable), *chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same sharing of a sum's trips suits the sizes")
@@ -145,7 +147,7 @@ class _Streamer:
 
     def make_trips(self, workgroup: Var) -> None:
         shares, trips = self.shares, self.shares.trips
-        sharer = self.named(shares.sharer(workgroup), shares.workgroups)
+        sharer = self.named(shares.sharer(workgroup, self.context.target.chiplets), shares.workgroups)
         first, end = (self.named(x, shares.tiles * trips) for x in shares.span(sharer, self.context.target.chiplets))
         tile = self.named(first // trips, shares.tiles)
         if shares.parts is not None:
