@@ -13,8 +13,9 @@ from rocroller.amdgpu.isa.formats import Field, Format, formats_of, is_aligned, 
 from rocroller.amdgpu.isa.rows import Row, Slot, Unit
 from rocroller.amdgpu.machine import Code, Instruction, Label
 from rocroller.amdgpu.registers import M0, SGPRS, SPECIAL_SOURCES, VCC, Register
-from rocroller.ir.errors import CompilerBug, ResourceError
+from rocroller.ir.errors import CompilerBug
 
+BRANCH_REACH = 128 << 10  # bytes either way, from its end
 _INSTRUCTION = (1 << 128) - 1
 _MISFIT = 1 << 128  # this format cannot hold the operand
 _SHARED_VGPR, _SHARED_AGPR = 1 << 129, 1 << 130  # of operands for which one bit chooses the register file
@@ -207,9 +208,8 @@ def encode(code: Code) -> bytes:
     for branch in branches:
         if branch.operands[0] not in labels:
             raise CompilerBug.at(f"`{branch!r}` goes to a label that is not in the kernel.", branch.line)
-        distance = (labels[branch.operands[0]] - branch.address - 4) // 4
-        if not -(1 << 15) <= distance < 1 << 15:
-            cause = f"A loop or branch spans {abs(distance) * 4 // 1024} KiB of code, and a branch reaches 128 KiB."
-            raise ResourceError.at(cause, branch.line, "use a smaller tile or unroll less")
-        data[branch.address : branch.address + 2] = distance.to_bytes(2, "little", signed=True)
+        distance = labels[branch.operands[0]] - branch.address - 4
+        if not -BRANCH_REACH <= distance < BRANCH_REACH:
+            raise CompilerBug.at(f"`{branch!r}` goes to a label that is out of its reach.", branch.line)
+        data[branch.address : branch.address + 2] = (distance // 4).to_bytes(2, "little", signed=True)
     return bytes(data)

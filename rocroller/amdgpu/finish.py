@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rocroller.amdgpu.branches import shorten_branches
 from rocroller.amdgpu.flow import join_blocks, split_into_blocks
 from rocroller.amdgpu.hazards import insert_wait_states
 from rocroller.amdgpu.isa import table
@@ -13,12 +14,13 @@ from rocroller.amdgpu.waits import insert_waits
 
 
 def finish(kernel: Kernel, processor: str) -> Kernel:
-    """Add the waits, the wait states and, if arguments are preloaded, the entry for firmware that cannot do that."""
+    """Add the waits, the wait states, the hops of long branches, and the entry for firmware that cannot preload."""
     blocks = split_into_blocks(kernel.code)
     insert_waits(blocks, processor)
     insert_wait_states(blocks, processor)  # after the waits, each of which is a wait state
+    code = shorten_branches(join_blocks(blocks), table(processor)["s_branch"])  # last, since it measures the code
     prologue = _preload_prologue(kernel, processor) if kernel.preloaded else []
-    return replace(kernel, code=prologue + join_blocks(blocks))
+    return replace(kernel, code=prologue + code)
 
 
 def _preload_prologue(kernel: Kernel, processor: str) -> Code:

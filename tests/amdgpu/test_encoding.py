@@ -15,7 +15,7 @@ from rocroller.amdgpu.isa.rows import PROCESSORS
 from rocroller.amdgpu.machine import Instruction, Label
 from rocroller.amdgpu.printer import instruction_text
 from rocroller.amdgpu.registers import VCC, agpr, register, sgpr, vgpr
-from rocroller.ir.errors import CodeObjectError, CompilerBug, Line, ResourceError, TargetError
+from rocroller.ir.errors import CodeObjectError, CompilerBug, Line, TargetError
 from tests.amdgpu.samples import some_instruction
 from tests.judges import llvm
 
@@ -135,9 +135,9 @@ def test_what_hardware_cannot_express_is_refused_at_its_line(name, operands, mod
         encode([Instruction(ISA[name], operands, modifiers, Line("user.py", 7))])
 
 
-def test_a_branch_beyond_its_reach_is_a_resource_error():
+def test_a_branch_beyond_its_reach_is_not_cut_short():
     top = Label()
-    with pytest.raises(ResourceError, match="128 KiB"):
+    with pytest.raises(CompilerBug, match="out of its reach"):
         encode([top, *[Instruction(ISA["s_nop"], (0,))] * (1 << 15), Instruction(ISA["s_branch"], (top,))])
 
 

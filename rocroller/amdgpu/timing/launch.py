@@ -130,8 +130,9 @@ def _hot_loop(code: Sequence[Instruction], timelines: Sequence[Timeline]) -> tup
     latches: dict[int, int] = {}
     for timeline in timelines:
         at = timeline.addresses
-        backward = np.flatnonzero((at[1:] <= at[:-1]) & np.isin(at[:-1], branches))
-        for head, latch in set(zip(at[backward + 1].tolist(), at[backward].tolist(), strict=True)):
+        backward = (at[1:] <= at[:-1]) & np.isin(at[:-1], branches)
+        ends = at[np.flatnonzero(np.diff(backward, prepend=False, append=False))]  # a long way back takes several hops
+        for latch, head in set(map(tuple, ends.reshape(-1, 2).tolist())):
             if np.count_nonzero(at == head) > 1:
                 latches[head] = max(latch, latches.get(head, 0))
     addresses, matrix, time = (
