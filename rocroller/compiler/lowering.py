@@ -18,7 +18,7 @@ from rocroller.ir.errors import ResourceError
 from rocroller.ir.expr import Expr, evaluate
 from rocroller.ir.facts import Facts, Guard
 from rocroller.ir.limits import MOST_ARGUMENT_BYTES
-from rocroller.ir.nodes import Buffer, Program, Region
+from rocroller.ir.nodes import Buffer, Node, Program, Region
 from rocroller.ir.plan import TENSOR_MAP_BYTES, KernelInfo, Scalar, TensorMap, kernels_of
 from rocroller.ir.target import Target
 from rocroller.passes.context import Context
@@ -53,8 +53,11 @@ class Request(NamedTuple):
     def run_passes(self, context: Context, until: str | None = None) -> Program:
         from rocroller.passes import pipeline
 
-        verify = os.environ.get("ROCROLLER_VERIFY", "0") not in ("", "0")
-        return pipeline.lower(self.traced, context, until, verify=verify)
+        return pipeline.lower(self.traced, context, until, verify=_verifies())
+
+
+def _verifies() -> bool:
+    return os.environ.get("ROCROLLER_VERIFY", "0") not in ("", "0")
 
 
 class Code(NamedTuple):
@@ -140,8 +143,15 @@ _pauses: list[None] = []
 os.register_at_fork(after_in_child=_resume_collecting)  # the thread that was compiling is not there
 
 
-def _attempt(request: Request, context: Context) -> Lowering:
-    lowered = request.run_passes(context)
+def _complete(request: Request, context: Context, tiled: Program) -> Lowering:
+    """The last pass and the back end, which take most of the time."""
+    from rocroller.passes.pipeline import PIPELINE
+
+    lowered = PIPELINE[-1](tiled, context)
+    if _verifies():
+        from rocroller.ir.verify import verify
+
+        verify(lowered, context.facts.values, PIPELINE[-1].__name__)
     for kernel in kernels_of(lowered):
         if (size := sum(map(_bytes_of, kernel.attrs["launch"].arguments))) > MOST_ARGUMENT_BYTES:
             context.can_shrink = False
@@ -153,15 +163,51 @@ def _attempt(request: Request, context: Context) -> Lowering:
     return Lowering(request, code, binary.code_object, lowered)
 
 
+def _as_text(grids: Iterable[Node]) -> set[str]:
+    from rocroller.ir.text import format_program
+
+    return {format_program(Program("", (), Region(body=[grid]))) for grid in grids}
+
+
+class _Attempts:
+    """Remembers the kernels that did not fit, so that no attempt that leaves them as they were is completed."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.fitting: list[Lowering] = []
+        self.culprits: set[str] = set()
+        self.refusal: ResourceError | None = None  # theirs, unless they only spilled
+
+    def make(self, context: Context) -> None:
+        from rocroller.passes.pipeline import PIPELINE
+
+        tiled = self.request.run_passes(context, until=PIPELINE[-2].__name__)
+        grids = [node for node in tiled.body.walk() if node.op is ops.GRID]
+        if self.culprits and self.culprits <= _as_text(grids):
+            if self.refusal:
+                raise self.refusal
+            return
+        try:
+            made = _complete(self.request, context, tiled)
+        except ResourceError as error:
+            named = [grid for grid in grids if str(error).startswith(f"{grid.line}: ")]
+            self.culprits, self.refusal = _as_text(named or grids), error
+            raise
+        self.fitting.append(made)
+        if made.spills:
+            spilling = [grid for grid, kernel in zip(grids, made.code.kernels, strict=True) if kernel.spills]
+            self.culprits, self.refusal = _as_text(spilling), None
+
+
 def lower(request: Request) -> Lowering:
     """The first attempt that spills nothing, else the one that spills least."""
-    fitting: list[Lowering] = []
-    shrink = 0
+    attempts = _Attempts(request)
+    fitting, shrink = attempts.fitting, 0
     while True:
         context = request.context(shrink)
         try:
             with _without_collecting():
-                fitting.append(_attempt(request, context))
+                attempts.make(context)
         except RecursionError:
             cause = f"Kernel {request.traced.name} chains more conversions and views than the compiler can follow."
             line = Counter(node.line for node in request.traced.body.walk() if node.line).most_common(1)[0][0]
