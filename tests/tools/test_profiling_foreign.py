@@ -50,6 +50,14 @@ def test_matrix_utilisation_is_that_of_the_inner_loop_with_the_products():
     assert report.launches[0].utilization["matrix units"] < 0.4
 
 
+def test_a_loop_that_returns_in_hops_is_one_loop():
+    hop = "s_branch past; hop:; s_branch again; past:"
+    body = loop(f"{MFMA}; {hop}; s_nop 15; {MFMA}", 50).replace("scc1 again", "scc1 hop")
+    launch = profile(body).launches[0]
+    repeated_at = [each.instruction.address for each in launch.instructions if each.executions > 1]
+    assert launch.hot_loop == (min(repeated_at), max(repeated_at))
+
+
 def test_a_second_wave_on_each_simd_fills_the_matrix_units():
     body = loop(f"{repeated(MFMA, 4)}; s_nop 9", 50)
     alone, paired = (profile(body, UNITS * groups, 256).matrix_utilization for groups in (1, 2))
@@ -231,6 +239,16 @@ def test_a_loop_without_end_is_an_error(monkeypatch):
     monkeypatch.setattr(tracing, "_MOST_STEPS", 1000)
     with pytest.raises(rr.ResourceError, match="runs over 1,000 instructions"):
         profile(loop("s_nop 0", 0))
+
+
+def test_a_workgroup_too_long_for_the_census_leaves_the_estimate_to_the_sample(monkeypatch):
+    sampled, counted = (set(tracing.spread_over((1000, 1, 1), count)) for count in (16, 128))
+    longest = min(counted - sampled)[0]
+    trips = f"s_lshr_b32 s9, s2, 6; s_add_u32 s9, s9, 1; s_cmp_eq_u32 s2, {longest}; s_cselect_b32 s9, 5000, s9"
+    launch = build(f"{trips}; {loop('s_nop 0', 's9')}", "gfx942"), "k", 1000, 64, [Blank(4), Blank(4)], 0
+    with_census = tracing.sample_launch(*launch).mean_length
+    monkeypatch.setattr(tracing, "_MOST_STEPS", 5000)
+    assert 0 < tracing.sample_launch(*launch).mean_length < with_census
 
 
 def test_an_empty_grid_takes_no_time():

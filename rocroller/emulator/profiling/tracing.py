@@ -54,7 +54,7 @@ def sample_launch(
     if sample and not sample.skipped_waits and len(sample.works) < sample.workgroups:
         lengths = [work.length for work in sample.works]
         if max(lengths) > _UNEVEN * min(lengths):
-            with suppress(KernelFault):
+            with suppress(KernelFault, ResourceError):  # the sample alone still gives an estimate
                 return replace(sample, mean_length=_Census(*launch, skips=True).mean_length())
     return sample
 
