@@ -13,10 +13,11 @@ import msgpack
 from rocroller.amdgpu import descriptor, elf
 from rocroller.amdgpu.descriptor import DESCRIPTOR_SIZE, RESERVED_SGPRS
 from rocroller.amdgpu.encode import encode
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.machine import PRELOAD_ENTRY, Argument, Instruction, Kernel
+from rocroller.amdgpu.targets import PROCESSORS, has
 from rocroller.ir.errors import CodeObjectError, CompilerBug, Line
 
-_MACHINES = {"gfx90a": 0x3F, "gfx942": 0x4C, "gfx950": 0x4F}
 _ANY_XNACK_AND_SRAMECC = 0x500
 _FEATURE_SIGNS = {2: "-", 3: "+"}
 _VERSION, _ABI_OF_VERSION = 5, {4: 2, 5: 3, 6: 4}  # version 5 also suits older runtimes
@@ -100,7 +101,8 @@ def write_code_object(kernels: Sequence[Kernel], processor: str) -> bytes:
         entry, at = writer.addresses[".text"] + start, writer.addresses[".rodata"] + len(descriptors)
         descriptors += descriptor.pack_descriptor(kernel, entry - at)
         symbols += elf.Symbol(kernel.name, entry, size), elf.Symbol(f"{kernel.name}.kd", at, DESCRIPTOR_SIZE)
-    return writer.write(_MACHINES[processor] | _ANY_XNACK_AND_SRAMECC, _ABI_OF_VERSION[_VERSION], descriptors, symbols)
+    flags = PROCESSORS[processor].machine | _ANY_XNACK_AND_SRAMECC
+    return writer.write(flags, _ABI_OF_VERSION[_VERSION], descriptors, symbols)
 
 
 def _unpack(data: bytes, what: str) -> Any:
@@ -131,9 +133,9 @@ class CodeObject:
         if not self.version:
             raise CodeObjectError("Only code objects of versions 4, 5 and 6 can be read.")
         machine = self._elf.flags & 0xFF
-        self.processor = next((name for name, number in _MACHINES.items() if number == machine), "")
+        self.processor = next((name for name, each in PROCESSORS.items() if each.machine == machine), "")
         if not self.processor:
-            raise CodeObjectError(f"The code object is for processor {machine:#x}, not for {', '.join(_MACHINES)}.")
+            raise CodeObjectError(f"The code object is for processor {machine:#x}, not for {', '.join(PROCESSORS)}.")
         settings = {"sramecc": self._elf.flags >> 10 & 3, "xnack": self._elf.flags >> 8 & 3}
         features = "".join(f":{name}{_FEATURE_SIGNS[n]}" for name, n in settings.items() if n in _FEATURE_SIGNS)
         self.target = self.processor + features
@@ -189,8 +191,10 @@ class CodeObject:
         if name not in self._kernels:
             from rocroller.amdgpu.decode import decode
 
-            # gfx90a reserves only the SGPRs that a kernel needs, which the descriptor does not record.
-            kernel, _ = self.header(name, 4 * self.xnack if self.processor == "gfx90a" else RESERVED_SGPRS)
+            # Without architected scratch only the SGPRs that a kernel needs are reserved,
+            # which the descriptor does not record.
+            reserves_all = has(self.processor, Feature.ARCHITECTED_SCRATCH)
+            kernel, _ = self.header(name, RESERVED_SGPRS if reserves_all else 4 * self.xnack)
             record = self._records[name]
             kernel.max_workgroup_size = _field(record, ".max_flat_workgroup_size", int)
             kernel.kernarg_bytes = max(kernel.kernarg_bytes, _field(record, ".kernarg_segment_size", int))

@@ -14,13 +14,14 @@ from __future__ import annotations
 
 from functools import cache
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.isa.rows import Row, Unit
 from rocroller.amdgpu.machine import Instruction
+from rocroller.amdgpu.targets import PROCESSORS, has
 
 ISSUE = 4  # guide: a SIMD of 16 lanes takes a wave's instruction in four cycles
 BRANCH_TAKEN = 16  # assumed: refilling the instruction buffer
-TRANSCENDENTAL = {"gfx90a": 16, "gfx942": 16, "gfx950": 8}  # LLVM: quarter rate; Gluon for gfx950
-MFMA_HOLDS_VALU = {"gfx90a": 4, "gfx942": 4, "gfx950": 8}  # calculator; Gluon for gfx950
+F64_TRANSCENDENTAL = 16  # LLVM: quarter rate
 LDS_ROUND_TRIP = 40  # rocRoller
 LDS_READ_BYTES, LDS_WRITE_BYTES = 128, 64  # rocRoller: the most that one wave moves in a cycle
 SCALAR_LOAD_LATENCY = 80  # assumed: a scalar cache hit, with an allowance for the first miss
@@ -28,6 +29,7 @@ VECTOR_MEMORY_LATENCY = 1000  # Gluon: a load's round trip in a large product on
 SECTOR = 64  # assumed: the bytes of one aligned piece of memory, of which the vector L1 serves one in a cycle
 
 _LOAD_TO_LDS_BYTES = {"byte": 1, "short": 2, "dword": 4, "dwordx3": 12, "dwordx4": 16}
+_PACKED_F32 = ("v_pk_add_f32", "v_pk_mul_f32", "v_pk_fma_f32")
 _NARROW_BYTES = {"b8": 1, "b16": 2}
 
 
@@ -61,7 +63,9 @@ def _row_cycles(row: Row) -> tuple[int, int, int]:
     if row.unit is Unit.SMEM:
         return ISSUE, ISSUE, SCALAR_LOAD_LATENCY
     if "trans" in row.traits:
-        cycles = TRANSCENDENTAL[row.processor] if row.slots[0].type != "f64" else max(TRANSCENDENTAL.values())
+        cycles = (
+            F64_TRANSCENDENTAL if row.slots[0].type == "f64" else PROCESSORS[row.processor].chip.transcendental_cycles
+        )
     else:  # assumed for the conversions of 32 items: a pair of registers at a time
         cycles = ISSUE * max([1, *(slot.dwords // 2 for slot in row.slots if row.unit is Unit.VALU)])
     return cycles, cycles, cycles
@@ -84,13 +88,14 @@ def vector_cycles(instruction: Instruction) -> int:
     row = instruction.row
     if row.matrix is None:
         return pipe_cycles(instruction) if row.unit is Unit.VALU else 0
-    hides_nothing = row.matrix.a == "f64" or (row.matrix.a == "f32" and row.processor != "gfx90a")  # calculator
-    return pipe_cycles(instruction) if hides_nothing else MFMA_HOLDS_VALU[row.processor]
+    inputs = row.matrix.a
+    hides_nothing = inputs == "f64" or (inputs == "f32" and not has(row.processor, Feature.F32_ON_XDL))  # calculator
+    return pipe_cycles(instruction) if hides_nothing else PROCESSORS[row.processor].chip.mfma_holds_valu
 
 
 def excludes_mfma(row: Row) -> bool:
-    """Whether a VALU instruction cannot run under an MFMA. Gluon: packed f32 arithmetic cannot."""
-    return row.processor == "gfx950" and row.name in ("v_pk_add_f32", "v_pk_mul_f32", "v_pk_fma_f32")
+    """Whether a VALU instruction cannot run under an MFMA."""
+    return row.name in _PACKED_F32 and has(row.processor, Feature.PACKED_F32_EXCLUDES_MFMA)
 
 
 def latency(instruction: Instruction) -> int:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from struct import Struct
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.machine import USER_SGPRS, Kernel
 from rocroller.amdgpu.registers import AGPRS, SGPRS, VGPRS
+from rocroller.amdgpu.targets import has
 from rocroller.ir.errors import CodeObjectError, CompilerBug
 
 _DESCRIPTOR = Struct("<III4xq20xIIIHH4x")
@@ -97,7 +99,7 @@ def unpack_descriptor(name: str, data: bytes, fewest_reserved_sgprs: int) -> tup
 def descriptor_directives(kernel: Kernel, processor: str) -> Iterator[tuple[str, int]]:
     """The `.amdhsa_` settings from which LLVM builds the descriptor that `kernel` was read from, with all six
     reserved SGPRs taken off its count."""
-    architected_scratch = processor != "gfx90a"
+    architected_scratch = has(processor, Feature.ARCHITECTED_SCRATCH)
     yield "group_segment_fixed_size", kernel.lds_bytes
     yield "private_segment_fixed_size", kernel.scratch_bytes
     yield "kernarg_size", kernel.kernarg_bytes

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.flow import Step
-from rocroller.amdgpu.isa.rows import PROCESSORS, Encoding, Row, Unit
+from rocroller.amdgpu.isa.rows import Encoding, Row, Unit
 from rocroller.amdgpu.machine import WHOLE_DWORD, Instruction
 from rocroller.amdgpu.registers import END_OF_REGISTERS, EXEC, EXECZ, M0, SCALAR_MASK, VCC, VCCZ, VECTOR_MASK, Register
+from rocroller.amdgpu.targets import has
 
 # The kinds that an instruction may be of. They are plain ints because enum.Flag is slow.
 (
@@ -169,18 +171,18 @@ def _unless_accumulating(first: Instruction, second: Instruction, _: str) -> int
 def _inputs(mfma: Instruction, processor: str) -> str:
     """Which part of the matrix unit it runs on: f64, f32 or xdl."""
     inputs = mfma.row.matrix.a if mfma.row.matrix else ""
-    return inputs if inputs == "f64" or (inputs == "f32" and processor != "gfx90a") else "xdl"
+    return inputs if inputs == "f64" or (inputs == "f32" and not has(processor, Feature.F32_ON_XDL)) else "xdl"
 
 
-def _by_f64_shape(mfma: Instruction, small: int, large: int, large_on_gfx950: int) -> int:
-    return {4: small, 8: large, 16: large_on_gfx950}[mfma.passes]
+def _by_f64_shape(mfma: Instruction, small: int, large: int, large_at_half_rate: int) -> int:
+    return {4: small, 8: large, 16: large_at_half_rate}[mfma.passes]
 
 
 def _until_result(mfma: Instruction, _: Instruction, processor: str) -> int:
     inputs, passes = _inputs(mfma, processor), mfma.passes
     if inputs == "f64":
         return _by_f64_shape(mfma, 6, 11, 19)
-    return passes + 2 if inputs == "f32" else passes + 3 + (processor == "gfx950" and passes > 2)
+    return passes + 2 if inputs == "f32" else passes + 3 + (has(processor, Feature.LATE_XDL_RESULTS) and passes > 2)
 
 
 def _until_overwritten(mfma: Instruction, second: Instruction, processor: str) -> int:
@@ -205,7 +207,7 @@ def _variety(mfma: Instruction) -> tuple[Row, int, int]:
 def _chained(first: Instruction, processor: str) -> int:
     if _inputs(first, processor) == "f64":
         return _by_f64_shape(first, 4, 0, 0)
-    return 2 if first.passes == 2 and processor != "gfx90a" else 0
+    return 2 if first.passes == 2 and has(processor, Feature.CDNA3_MFMA) else 0
 
 
 def _until_accumulated(first: Instruction, second: Instruction, processor: str) -> int:
@@ -216,9 +218,9 @@ def _until_accumulated(first: Instruction, second: Instruction, processor: str) 
         return _chained(first, processor)
     if inputs == "f64":
         return _by_f64_shape(first, 4, 9, 17)
-    if processor == "gfx90a":
+    if has(processor, Feature.CDNA2_MFMA):
         return passes + (_inputs(second, processor) == "f64")
-    return passes if inputs == "f32" else passes + 1 + (processor == "gfx950")
+    return passes if inputs == "f32" else passes + 1 + has(processor, Feature.LATE_XDL_RESULTS)
 
 
 def _until_accumulated_in_llvm(first: Instruction, second: Instruction, processor: str) -> int:
@@ -227,7 +229,7 @@ def _until_accumulated_in_llvm(first: Instruction, second: Instruction, processo
         return _chained(first, processor) if inputs != "f64" or second.row is first.row else 0
     if inputs != "xdl" and reader == "xdl":
         return 0
-    two_passes_sooner = processor == "gfx950" and inputs == "xdl" != reader and first.passes == 2
+    two_passes_sooner = has(processor, Feature.LATE_XDL_RESULTS) and inputs == "xdl" != reader and first.passes == 2
     return _until_accumulated(first, second, processor) - two_passes_sooner
 
 
@@ -239,42 +241,45 @@ class Rule(NamedTuple):
     first_registers: Callable[[Step], int]
     second: int
     second_registers: Callable[[Step], int]
-    states: tuple[int, int, int] | States  # on gfx90a, gfx942 and gfx950, or a function of the pair
+    states: int | States  # or a function of the pair
     safe: bool = False
+    needs: Feature | None = None
 
 
 _scalars, _vectors = _writes_of(SCALAR_MASK), _writes_of(VECTOR_MASK)
 _exec, _m0, _any_exec, _unit = _writes_of(EXEC.mask), _writes_of(M0.mask), _always(EXEC.mask), _always(SHARED_HARDWARE)
-_LANE_OPERATIONS = READS_LANE | SELECTS_LANE | SWAP
+_ACROSS_LANES = READS_LANE | SELECTS_LANE | SWAP
 _FORWARDED = VALU | MFMA | TO_LDS  # LLVM counts a load to LDS as VALU
+_CDNA3 = Feature.FORWARDING_HAZARDS
 
 # fmt: off
 RULES = (
-    Rule("VALU writes a scalar that vector memory reads", WRITES_SCALAR, _scalars, VMEM, _reads, (5, 5, 5)),
-    Rule("VALU writes a scalar that VALU reads", WRITES_SCALAR, _scalars, VALU, _data, (0, 2, 2)),
-    Rule("VALU writes a lane select", WRITES_SCALAR, _scalars, SELECTS_LANE, _operands("src1"), (4, 4, 4)),
-    Rule("VALU writes the VCC of v_div_fmas", WRITES_SCALAR, _scalars, DIV_FMAS, _always(VCC.mask), (4, 4, 4)),
-    Rule("VALU changes VCCZ or EXECZ, which VALU reads", WRITES_SCALAR, _scalars, VALU, _zero_flags, (5, 5, 5), True),
-    Rule("VALU writes EXEC before DPP", WRITES_SCALAR, _exec, DPP, _any_exec, (5, 5, 5)),
-    Rule("VALU writes EXEC before an MFMA", WRITES_SCALAR, _exec, MFMA, _any_exec, (4, 4, 4)),
-    Rule("VALU writes EXEC before a lane operation", WRITES_SCALAR, _exec, _LANE_OPERATIONS, _any_exec, (0, 4, 4)),
-    Rule("DPP reads a register just written", VALU | MEMORY, _vectors, DPP, _reads, (2, 2, 2)),
-    Rule("VALU writes an operand of an MFMA", VALU, _vectors, MFMA, _reads, (2, 2, 2)),
-    Rule("VALU writes a register whose lane is read", VALU, _vectors, READS_LANE, _reads, (0, 1, 1)),
-    Rule("VALU writes an operand of a lane swap", VALU, _vectors, SWAP, _reads, (0, 0, 2)),
-    Rule("VALU reads a transcendental's result", TRANS, _vectors, NOT_TRANS | TO_LDS, _reads, (0, 1, 1)),
-    Rule("VALU uses a register written in part", PARTIAL, _vectors, _FORWARDED, _touches, (0, 1, 1)),
-    Rule("VALU uses a register written in part", SAFE_PARTIAL, _vectors, _FORWARDED, _touches, (0, 1, 1), True),
-    Rule("VALU uses a packed result", PACKED, _vectors, _FORWARDED, _touches, (0, 1, 1)),
+    Rule("VALU writes a scalar that vector memory reads", WRITES_SCALAR, _scalars, VMEM, _reads, 5),
+    Rule("VALU writes a scalar that VALU reads", WRITES_SCALAR, _scalars, VALU, _data, 2, needs=_CDNA3),
+    Rule("VALU writes a lane select", WRITES_SCALAR, _scalars, SELECTS_LANE, _operands("src1"), 4),
+    Rule("VALU writes the VCC of v_div_fmas", WRITES_SCALAR, _scalars, DIV_FMAS, _always(VCC.mask), 4),
+    Rule("VALU changes VCCZ or EXECZ, which VALU reads", WRITES_SCALAR, _scalars, VALU, _zero_flags, 5, True),
+    Rule("VALU writes EXEC before DPP", WRITES_SCALAR, _exec, DPP, _any_exec, 5),
+    Rule("VALU writes EXEC before an MFMA", WRITES_SCALAR, _exec, MFMA, _any_exec, 4),
+    Rule("VALU writes EXEC before a lane operation", WRITES_SCALAR, _exec, _ACROSS_LANES, _any_exec, 4, needs=_CDNA3),
+    Rule("DPP reads a register just written", VALU | MEMORY, _vectors, DPP, _reads, 2),
+    Rule("VALU writes an operand of an MFMA", VALU, _vectors, MFMA, _reads, 2),
+    Rule("VALU writes a register whose lane is read", VALU, _vectors, READS_LANE, _reads, 1, needs=_CDNA3),
+    Rule("VALU writes an operand of a lane swap", VALU, _vectors, SWAP, _reads, 2),
+    Rule("VALU reads a transcendental's result", TRANS, _vectors, NOT_TRANS | TO_LDS, _reads, 1, needs=_CDNA3),
+    Rule("VALU uses a register written in part", PARTIAL, _vectors, _FORWARDED, _touches, 1, needs=_CDNA3),
+    Rule("VALU uses a register written in part", SAFE_PARTIAL, _vectors, _FORWARDED, _touches, 1, True, _CDNA3),
+    Rule("VALU uses a packed result", PACKED, _vectors, _FORWARDED, _touches, 1, needs=_CDNA3),
     Rule("a dot product's result is used", DOT, _vectors, VALU | MEMORY, _touches, _unless_accumulating),
-    Rule("a dot product's result is used", DOT, _vectors, MFMA, _touches, (3, 3, 3), True),
-    Rule("a wide store's data is overwritten", WIDE_STORE, _store_data(False), VALU | MFMA, _writes, (1, 2, 2)),
+    Rule("a dot product's result is used", DOT, _vectors, MFMA, _touches, 3, True),
+    Rule("a wide store's data is overwritten", WIDE_STORE, _store_data(False), VALU | MFMA, _writes, 1),
+    Rule("a wide store's data is overwritten", WIDE_STORE, _store_data(False), VALU | MFMA, _writes, 2, needs=_CDNA3),
     # The guides and LLVM 22 say 0, but corruption was reproduced on an MI350X (LLVM pull request 197267).
-    Rule("a wide store's data is overwritten", WIDE_STORE, _store_data(True), VALU | MFMA, _writes, (0, 1, 1), True),
-    Rule("SALU writes an M0 that is used as an address", WRITES_M0, _m0, NEEDS_M0, _reads, (0, 1, 1)),
-    Rule("SALU writes an M0 that is used as an address", WRITES_M0, _m0, NEEDS_M0, _reads, (1, 1, 1), True),
+    Rule("a wide store's data is overwritten", WIDE_STORE, _store_data(True), VALU | MFMA, _writes, 1, True, _CDNA3),
+    Rule("SALU writes an M0 that is used as an address", WRITES_M0, _m0, NEEDS_M0, _reads, 1, needs=_CDNA3),
+    Rule("SALU writes an M0 that is used as an address", WRITES_M0, _m0, NEEDS_M0, _reads, 1, True),
     Rule("a hardware register was just set", SETREG, _unit, SETREG | GETREG, _unit, _same_hardware_register),
-    Rule("an f64 FMA follows an f64 MFMA", F64_MFMA, _unit, F64_FMA, _unit, (2, 2, 2)),
+    Rule("an f64 FMA follows an f64 MFMA", F64_MFMA, _unit, F64_FMA, _unit, 2),
     Rule("MFMAs overlap in D and C", MFMA, _writes, MFMA, _accumulator, _until_accumulated_in_llvm),
     Rule("MFMAs overlap in D and C", MFMA, _writes, MFMA, _accumulator, _until_accumulated, True),
     Rule("an MFMA multiplies an MFMA's result", MFMA, _writes, MFMA, _factors, _until_result),
@@ -289,15 +294,10 @@ RULES = (
 
 
 @cache
-def rules_between(first: int, second: int, processor: str, strict: bool) -> tuple[tuple[Rule, States | int], ...]:
-    """The rules for two kinds of instruction, each with its states on this processor."""
-    found = []
-    for rule in RULES:
-        if first & rule.first and second & rule.second and (strict or not rule.safe):
-            states = rule.states[PROCESSORS.index(processor)] if isinstance(rule.states, tuple) else rule.states
-            if states:
-                found.append((rule, states))
-    return tuple(found)
+def rules_between(first: int, second: int, processor: str, strict: bool) -> tuple[Rule, ...]:
+    """The rules for two kinds of instruction on this processor."""
+    found = [rule for rule in RULES if first & rule.first and second & rule.second and (strict or not rule.safe)]
+    return tuple(rule for rule in found if rule.needs is None or has(processor, rule.needs))
 
 
 @cache
@@ -305,4 +305,4 @@ def reach(kind: int, passes: int) -> int:
     """The most wait states that any rule asks for after such an instruction."""
     if kind & MFMA:
         return 19 if kind & F64_MFMA else passes + 4
-    return max((max(r.states) if isinstance(r.states, tuple) else 3 for r in RULES if kind & r.first), default=0)
+    return max((r.states if isinstance(r.states, int) else 3 for r in RULES if kind & r.first), default=0)

@@ -8,11 +8,13 @@ from operator import or_
 from typing import NamedTuple
 
 from rocroller.amdgpu import hazard_rules as rules
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.flow import Block, Step, split_into_blocks
 from rocroller.amdgpu.isa import table
 from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Code, Instruction
 from rocroller.amdgpu.registers import EXEC, EXECZ, M0, VCCZ, VECTOR_MASK
+from rocroller.amdgpu.targets import has
 
 _LONGEST_NOP = 16
 _LLVM_RUN_LOOKS_BACK = 5  # instructions of a run of loads, in a kernel with no AGPRs
@@ -39,6 +41,7 @@ class _Padder:
         self.processor = processor
         self.xnack = xnack
         self.strict = strict
+        self.skips_f64_mfma = has(processor, Feature.F64_MFMA_IS_NO_WAIT_STATE)
         self.nop = table(processor)["s_nop"]
         self.shortfalls: list[Shortfall] = []
 
@@ -89,7 +92,7 @@ class _Padder:
                     run.unit = None
                 elif self.xnack:
                     worst = run.join(step, worst)
-            if kind & rules.MEMORY and self.processor == "gfx90a" and worst is None:
+            if kind & rules.MEMORY and self.skips_f64_mfma and worst is None:
                 worst = _after_f64_mfma(recents, clock, step)
             if worst is not None:
                 self.shortfalls.append(worst)
@@ -105,8 +108,9 @@ class _Padder:
 
     def _worse(self, worst: Shortfall | None, recent: _Recent, clock: int, kind: int, step: Step) -> Shortfall | None:
         _, _, start, earlier_kind, earlier = recent
-        for rule, states in rules.rules_between(earlier_kind, kind, self.processor, self.strict):
+        for rule in rules.rules_between(earlier_kind, kind, self.processor, self.strict):
             if rule.first_registers(earlier) & rule.second_registers(step):
+                states = rule.states
                 needed = states if isinstance(states, int) else states(earlier[0], step[0], self.processor)
                 if not self.strict:
                     needed = min(needed, _LLVM_LOOKS_BACK)
@@ -135,7 +139,7 @@ def _exposed(kind: int, reads: int, writes: int) -> int:
 
 
 def _after_f64_mfma(recents: list[_Recent], clock: int, step: Step) -> Shortfall | None:
-    """On gfx90a an f64 MFMA does not count as a wait state between a VALU write and a memory instruction's read."""
+    """Where an f64 MFMA does not count as a wait state between a VALU write and a memory instruction's read."""
     if any(kind & rules.F64_MFMA and start == clock for _, _, start, kind, _ in recents):
         for _, through, start, kind, earlier in recents:
             if start == clock - 1 and kind & (rules.VALU | rules.MFMA) and through & earlier[2] & step[1] & VECTOR_MASK:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rocroller.amdgpu.encode import assemble
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.isa.constants import FLOATS, INTEGERS, inline_codes, literal_for, width_of
 from rocroller.amdgpu.isa.rows import Encoding, Slot, Unit
 from rocroller.amdgpu.machine import NO_WAIT, Instruction
+from rocroller.amdgpu.targets import has
 
 _SELECTS = ("BYTE_0", "BYTE_1", "BYTE_2", "BYTE_3", "WORD_0", "WORD_1", "DWORD", "7")
 _UNUSED = ("UNUSED_PAD", "UNUSED_SEXT", "UNUSED_PRESERVE", "3")
@@ -138,7 +140,7 @@ def _matrix_modifiers(instruction: Instruction, processor: str) -> Iterator[str]
         yield from (_flags(name, modifier(name), range(3)) for name in ("op_sel", "op_sel_hi"))
     yield from (f"{name}:{modifier(name)}" for name in ("cbsz", "abid") if modifier(name))
     if modifier("blgp"):
-        negates = instruction.row.slots[0].type == "f64" and processor != "gfx90a"
+        negates = instruction.row.slots[0].type == "f64" and has(processor, Feature.CDNA3_MFMA)
         yield _flags("neg", modifier("blgp"), range(3)) if negates else f"blgp:{modifier('blgp')}"
 
 
@@ -147,7 +149,7 @@ def _memory_modifiers(instruction: Instruction, processor: str) -> Iterator[str]
     yield from (name for name in ("idxen", "offen") if modifier(name))
     if row.unit is not Unit.SMEM:
         yield from (f"{name}:{modifier(name)}" for name in ("offset", "offset0", "offset1") if modifier(name))
-    old_names = processor == "gfx90a" or row.unit is Unit.SMEM
+    old_names = has(processor, Feature.GLC) or row.unit is Unit.SMEM
     for name, old_name in _OLD_CACHE_NAMES.items():
         if modifier(name) or (name == "sc0" and "returns" in row.traits):
             yield old_name if old_names else name

@@ -1,12 +1,13 @@
-"""What the passes know of gfx90a, gfx942 and gfx950. Importing this builds no instruction table."""
+"""The table of processors: all that differs between them. Importing this builds no instruction table."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
+from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
+from rocroller.amdgpu.features import Feature
 from rocroller.ir import dtypes, ops
 from rocroller.ir.dtypes import DType
 from rocroller.ir.layouts import Digit, Layout
@@ -35,7 +36,7 @@ TYPE_NAMES = {
     dtypes.uint64: "u64",
     dtypes.float32: "f32",
     dtypes.float64: "f64",
-    # The same opcodes mean FNUZ on gfx942 and OCP on gfx950.
+    # The same opcodes mean FNUZ or OCP, by the processor.
     **dict(zip(dtypes.FNUZ_FLOAT8 + dtypes.OCP_FLOAT8, ("fp8", "bf8") * 2, strict=True)),
 }
 
@@ -92,55 +93,123 @@ def _in_fours(*groups: Iterable[int]) -> tuple[tuple[int, ...], ...]:
 
 _IN_RUNS = {size: BankPhases(32, lanes_in_runs(WAVE, 128 // size)) for size in (4, 8, 16)}
 
-_GFX90A = Target(
-    name="gfx90a",
+# gfx90a and gfx942 read four dwords so, and every processor three.
+PAIRED_FOURS = BankPhases(32, _in_fours((0, 20), (4, 16), (8, 28), (12, 24)))
+
+
+class Chip(NamedTuple):
+    """What the timing model knows of the product that stands for a processor. Sources are named as in `costs`.
+
+    Bandwidths are peaks, in bytes per cycle at the peak clock."""
+
+    name: str
+    memory_bandwidth: float  # data sheets: of the whole chip
+    l2_bandwidth: float  # assumed: a compute unit's part of 16 or 32 channels, each of 128 bytes
+    line: int  # Gluon: the L1 takes as long over a part of a line as over all of it. assumed for gfx90a
+    loads_in_flight: int  # Gluon: the bytes of the L1, and of a queue of twelve 1 KiB loads before it
+    lds_unit: int  # guide: in which LDS is allocated
+    lds_data_queue: int  # rocRoller: the addresses and dwords of data that may wait at a port
+    transcendental_cycles: int  # LLVM: quarter rate; Gluon for gfx950
+    mfma_holds_valu: int  # calculator: cycles; Gluon for gfx950
+
+
+class Processor(NamedTuple):
+    target: Target  # what the passes know
+    machine: int  # its number in an ELF header
+    lds_address_bits: int  # of M0, in a load to LDS
+    features: frozenset[Feature]
+    chip: Chip
+
+
+_CDNA = partial(
+    Target,
     wave=WAVE,
-    compute_units=110,
-    rates=Rates(512, 28, 941),
-    shared_bytes=64 << 10,
     lane_registers=512,
     unit_registers=512 * WAVE * SIMDS,
     most_workitems=(1 << 32) - 1,
-    matrix_instructions=_matrix_instructions(16, 16),
     shared_reads=(),
-    read_phases=_IN_RUNS | {16: BankPhases(32, _in_fours((0, 20), (4, 16), (8, 28), (12, 24)))},
+    read_phases=_IN_RUNS | {16: PAIRED_FOURS},
     write_phases=_IN_RUNS,
     primitives=BASE_PRIMITIVES | {(ops.MINIMUM, dtypes.float32), (ops.MAXIMUM, dtypes.float32)},
-    casts=BASE_CASTS,
     atomics=BASE_ATOMICS,
-    loses_fine_grained_atomics=True,
-    flushes_halves=True,
     scales_in_turns=True,
 )
-_GFX942 = replace(
-    _GFX90A,
-    name="gfx942",
-    compute_units=304,
-    matrix_instructions=_matrix_instructions(16, 32) + _float8_instructions(dtypes.FNUZ_FLOAT8),
-    casts=BASE_CASTS | _float8_casts(dtypes.FNUZ_FLOAT8),
-    rates=Rates(1024, 44, 2524),
-    chiplets=8,
-    loses_fine_grained_atomics=False,
-    flushes_halves=False,
-)
-_GFX950 = replace(
-    _GFX942,
-    name="gfx950",
-    compute_units=256,
-    has_direct_copies=True,
-    rates=Rates(2048, 44, 3333),
-    shared_bytes=160 << 10,
-    matrix_instructions=_matrix_instructions(32, 64) + _float8_instructions(dtypes.OCP_FLOAT8) + _f8f6f4_instructions(),
-    shared_reads=(SharedRead("ds_read_b64_tr_b16", 2, 4, 4, _transposed_halves),),
-    read_phases={
-        4: _IN_RUNS[4],
-        8: BankPhases(64, lanes_in_runs(WAVE, 32)),
-        16: BankPhases(64, _in_fours((0, 12, 20, 24), (4, 8, 16, 28))),
-    },
-    casts=BASE_CASTS
-    | _float8_casts(dtypes.OCP_FLOAT8)
-    | {(dtypes.float32, dtypes.bfloat16)}
-    | {(narrow, dtypes.float32) for narrow in (dtypes.float4_e2m1fn, dtypes.float8_e8m0fnu)},
+_SINCE_CDNA3 = frozenset(
+    {Feature.FMA_LITERALS, Feature.WIDE_INTEGERS, Feature.FLOAT8}
+    | {Feature.GLOBAL_LOADS_TO_LDS, Feature.MORE_FLOAT_ATOMICS, Feature.SCOPES, Feature.ARCHITECTED_SCRATCH}
+    | {Feature.CDNA3_MFMA, Feature.FORWARDING_HAZARDS}
 )
 
-TARGETS: dict[str, Target] = {target.name: target for target in (_GFX90A, _GFX942, _GFX950)}
+_TABLE = (
+    Processor(
+        _CDNA(
+            name="gfx90a",
+            compute_units=110,
+            rates=Rates(512, 28, 941),
+            shared_bytes=64 << 10,
+            matrix_instructions=_matrix_instructions(16, 16),
+            casts=BASE_CASTS,
+            loses_fine_grained_atomics=True,
+            flushes_halves=True,
+        ),
+        machine=0x3F,
+        lds_address_bits=16,
+        features=frozenset(
+            {Feature.MAD_F32, Feature.CDNA2_MFMA, Feature.F32_ON_XDL, Feature.GLC, Feature.ATOMICS_FLUSH_F32}
+            | {Feature.F64_MFMA_IS_NO_WAIT_STATE, Feature.MISREADS_SHIFT_COUNTS}
+        ),
+        chip=Chip("one die of an MI250X", 1.6e12 / 1.7e9, 32 * 128 / 110, 64, 28 << 10, 512, 16, 16, 4),
+    ),
+    Processor(
+        _CDNA(
+            name="gfx942",
+            compute_units=304,
+            chiplets=8,
+            rates=Rates(1024, 44, 2524),
+            shared_bytes=64 << 10,
+            matrix_instructions=_matrix_instructions(16, 32) + _float8_instructions(dtypes.FNUZ_FLOAT8),
+            casts=BASE_CASTS | _float8_casts(dtypes.FNUZ_FLOAT8),
+        ),
+        machine=0x4C,
+        lds_address_bits=16,
+        features=_SINCE_CDNA3 | {Feature.XF32_MFMA, Feature.FNUZ, Feature.WIDENS_FLOAT8_ONLY_BY_SDWA},
+        chip=Chip("MI300X", 5.3e12 / 2.1e9, 16 * 128 / 38, 128, 44 << 10, 512, 10, 16, 4),
+    ),
+    Processor(
+        _CDNA(
+            name="gfx950",
+            compute_units=256,
+            chiplets=8,
+            has_direct_copies=True,
+            rates=Rates(2048, 44, 3333),
+            shared_bytes=160 << 10,
+            matrix_instructions=_matrix_instructions(32, 64)
+            + _float8_instructions(dtypes.OCP_FLOAT8)
+            + _f8f6f4_instructions(),
+            shared_reads=(SharedRead("ds_read_b64_tr_b16", 2, 4, 4, _transposed_halves),),
+            read_phases={
+                4: _IN_RUNS[4],
+                8: BankPhases(64, lanes_in_runs(WAVE, 32)),
+                16: BankPhases(64, _in_fours((0, 12, 20, 24), (4, 8, 16, 28))),
+            },
+            casts=BASE_CASTS
+            | _float8_casts(dtypes.OCP_FLOAT8)
+            | {(dtypes.float32, dtypes.bfloat16)}
+            | {(narrow, dtypes.float32) for narrow in (dtypes.float4_e2m1fn, dtypes.float8_e8m0fnu)},
+        ),
+        machine=0x4F,
+        lds_address_bits=18,
+        features=_SINCE_CDNA3
+        | {Feature.BIT_OPERATIONS, Feature.MINIMUM3, Feature.LANE_SWAPS, Feature.HALF_CONVERSIONS, Feature.BF16_DOTS}
+        | {Feature.MICROSCALING, Feature.TRANSPOSED_READS, Feature.WIDE_LOADS_TO_LDS, Feature.BF16_BUFFER_ATOMICS}
+        | {Feature.DEEP_MFMA, Feature.HALF_RATE_F64_MFMA, Feature.PACKED_F32_EXCLUDES_MFMA, Feature.LATE_XDL_RESULTS}
+        | {Feature.LOSES_HIGH_WORDS},
+        chip=Chip("MI355X", 8.0e12 / 2.4e9, 16 * 128 / 32, 128, 44 << 10, 1280, 10, 8, 8),
+    ),
+)
+PROCESSORS = {processor.target.name: processor for processor in _TABLE}
+TARGETS = {name: processor.target for name, processor in PROCESSORS.items()}
+
+
+def has(processor: str, feature: Feature) -> bool:
+    return feature in PROCESSORS[processor].features

@@ -113,7 +113,8 @@ class Launch:
         kernarg = abi.pack_arguments(kernel, self.dispatch, args, memory)
         self.user_sgprs = abi.user_sgprs(kernel, self.dispatch, kernarg, memory, preload)
         self.first_step = program.at(program.entry + (PRELOAD_ENTRY if preload and kernel.preloaded else 0))
-        rules = (program.processor != "gfx90a", program.strict, program.retries_atomics, program.observes)
+        split_l2 = TARGETS[program.processor].chiplets > 1
+        rules = (split_l2, program.strict, program.retries_atomics, program.observes)
         history = History(waves, waves * self.groups_per_batch, *rules, clock.cite)
         image = memory.add_bytes("the code object", program.code_object.image, program.code_object.variables_at)
         self.device = Device(memory, history, clock, kernel.lds_bytes + int(lds), kernel.scratch_bytes, image)

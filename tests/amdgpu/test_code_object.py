@@ -12,9 +12,9 @@ from rocroller.amdgpu.code_object import read_code_object, symbol_name, write_co
 from rocroller.amdgpu.finish import finish
 from rocroller.amdgpu.hazards import missing_wait_states
 from rocroller.amdgpu.isa import table
-from rocroller.amdgpu.isa.rows import PROCESSORS
 from rocroller.amdgpu.machine import PRELOAD_ENTRY, Argument, Instruction, Kernel
 from rocroller.amdgpu.registers import sgpr, vgpr
+from rocroller.amdgpu.targets import PROCESSORS
 from rocroller.ir.errors import CodeObjectError, CompilerBug, Line
 from tests.judges import llvm
 

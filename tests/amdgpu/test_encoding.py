@@ -11,11 +11,12 @@ from rocroller.amdgpu.decode import decode, decode_one
 from rocroller.amdgpu.encode import encode
 from rocroller.amdgpu.isa import table
 from rocroller.amdgpu.isa.formats import formats_of
-from rocroller.amdgpu.isa.rows import PROCESSORS
 from rocroller.amdgpu.machine import Instruction, Label
 from rocroller.amdgpu.printer import instruction_text
 from rocroller.amdgpu.registers import VCC, agpr, register, sgpr, vgpr
+from rocroller.amdgpu.targets import PROCESSORS
 from rocroller.ir.errors import CodeObjectError, CompilerBug, Line, TargetError
+from rocroller.runtime.devices import AMD_ARCHITECTURES
 from tests.amdgpu.samples import some_instruction
 from tests.judges import llvm
 
@@ -141,6 +142,10 @@ def test_a_branch_beyond_its_reach_is_not_cut_short():
         encode([top, *[Instruction(ISA["s_nop"], (0,))] * (1 << 15), Instruction(ISA["s_branch"], (top,))])
 
 
+def test_the_runtime_accepts_the_processors_of_the_table():
+    assert tuple(PROCESSORS) == AMD_ARCHITECTURES
+
+
 def test_an_unknown_processor_has_no_table():
     with pytest.raises(TargetError, match="gfx1100"):
         table("gfx1100")
@@ -163,7 +168,7 @@ def test_code_that_cannot_be_followed_is_a_clear_error(text, complaint):
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
-@given(st.integers(0, 1 << 32), st.sampled_from(PROCESSORS))
+@given(st.integers(0, 1 << 32), st.sampled_from([*PROCESSORS]))
 def test_corrupt_instructions_decode_to_something_printable_or_are_refused(seed, processor):
     rng = random.Random(seed)
     for instruction in rng.sample(every_row(processor), 300):

@@ -10,9 +10,9 @@ from rocroller.amdgpu.decode import decode
 from rocroller.amdgpu.finish import finish
 from rocroller.amdgpu.hazards import missing_wait_states
 from rocroller.amdgpu.isa import table
-from rocroller.amdgpu.isa.rows import PROCESSORS
 from rocroller.amdgpu.machine import Instruction, Kernel, Label
 from rocroller.amdgpu.printer import instruction_text
+from rocroller.amdgpu.targets import PROCESSORS
 from tests.amdgpu.programs import ORDINARY, random_kernel
 from tests.judges import llvm
 

@@ -13,12 +13,12 @@ from rocroller.amdgpu import costs
 from rocroller.amdgpu.encode import encode
 from rocroller.amdgpu.isa import table
 from rocroller.amdgpu.isa.formats import formats_of
-from rocroller.amdgpu.isa.rows import PROCESSORS, Unit
+from rocroller.amdgpu.isa.rows import Unit
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.printer import instruction_text
 from rocroller.amdgpu.registers import agpr, sgpr, vgpr
 from rocroller.amdgpu.scheduling import graph
-from rocroller.amdgpu.targets import TARGETS
+from rocroller.amdgpu.targets import PROCESSORS, TARGETS, Chip
 from rocroller.amdgpu.timing import chips, compute_unit
 from rocroller.amdgpu.timing import lds as lds_model
 from rocroller.amdgpu.timing.chips import occupancy
@@ -329,10 +329,11 @@ def test_the_scheduler_expects_the_rates_that_four_simulated_waves_reach():
         assert (long - short) // 110 == max(expected.busy, expected.issue)
 
 
-@pytest.mark.parametrize("module", [costs, chips, compute_unit, lds_model], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", [costs, chips, compute_unit, lds_model, Chip], ids=lambda module: module.__name__)
 def test_every_constant_names_its_source(module):
     sources = [*re.findall(r"^    (\w+)  ", costs.__doc__, re.MULTILINE), "data sheets"]
-    constants = re.findall(r"^(?:# .*\n)?[A-Z][A-Z_, ]+ = (?:\d|{).*", inspect.getsource(module), re.MULTILINE)
+    constant, field = r"^(?:# .*\n)?[A-Z][A-Z_\d, ]+ = (?:\d|{).*", r"^    \w+: (?:int|float).*"
+    constants = re.findall(field if module is Chip else constant, inspect.getsource(module), re.MULTILINE)
     assert constants
     assert [text for text in constants if not re.search(rf"# ({'|'.join(sources)})\b", text)] == []
 

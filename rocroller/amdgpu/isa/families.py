@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from rocroller.amdgpu.isa.rows import PROCESSORS, Counter, Encoding, Matrix, Row, Slot, Unit
+from rocroller.amdgpu.features import Feature
+from rocroller.amdgpu.isa.rows import Counter, Encoding, Matrix, Row, Slot, Unit
 from rocroller.amdgpu.registers import EXEC, M0, SCC, VCC, Register
 
 
@@ -20,7 +21,7 @@ class Family(NamedTuple):
     names: str  # `-` skips an opcode; `name/mnemonic` where the two differ
     signature: str = "="
     traits: str = ""
-    processors: tuple[str, ...] = PROCESSORS
+    needs: Feature | None = None
     matrix: Matrix | None = None
 
 
@@ -74,13 +75,13 @@ def _traits(text: str) -> frozenset[str]:
 
 
 def rows_of(family: Family, processor: str) -> Iterator[Row]:
-    encoding, first, names, signature, trait_names, processors, matrix = family
+    encoding, first, names, signature, trait_names, _, matrix = family
     traits = _traits(trait_names)
     unit, counter = _EXECUTION[encoding]
     if "branch" in traits:
         unit = Unit.BRANCH
     masked = unit in (Unit.VALU, Unit.LDS, Unit.VMEM) and "unmasked" not in traits
-    facts = (*_operands(signature, unit < Unit.VALU, masked), unit, counter, traits, processor, processors, matrix)
+    facts = (*_operands(signature, unit < Unit.VALU, masked), unit, counter, traits, processor, matrix)
     for opcode, text in enumerate(names.split(), first):
         if text != "-":
             name, _, mnemonic = text.partition("/")

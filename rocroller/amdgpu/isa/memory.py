@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.isa.families import Family
-from rocroller.amdgpu.isa.rows import GFX90A, GFX950, PROCESSORS, SINCE_GFX942, Encoding
+from rocroller.amdgpu.isa.rows import Encoding
 
 DS, MUBUF, FLAT, SCRATCH, GLOBAL = Encoding.DS, Encoding.MUBUF, Encoding.FLAT, Encoding.SCRATCH, Encoding.GLOBAL
 _ATOMIC = "load store atomic"
@@ -18,9 +19,9 @@ def families() -> Iterator[Family]:
     yield from _loads_to_lds()
     yield from _atomics()
     yield Family(MUBUF, 0x28, "buffer_wbl2", traits="cache")
-    yield Family(MUBUF, 0x29, "buffer_inv", "=", "cache", SINCE_GFX942)
-    yield Family(MUBUF, 0x29, "buffer_invl2", "=", "cache", GFX90A)
-    yield Family(MUBUF, 0x3E, "buffer_wbinvl1 buffer_wbinvl1_vol", "=", "cache drains", GFX90A)
+    yield Family(MUBUF, 0x29, "buffer_inv", "=", "cache", Feature.SCOPES)
+    yield Family(MUBUF, 0x29, "buffer_invl2", "=", "cache", Feature.GLC)
+    yield Family(MUBUF, 0x3E, "buffer_wbinvl1 buffer_wbinvl1_vol", "=", "cache drains", Feature.GLC)
 
 
 def _ds(result: str | None, data: str = "", count: int = 1) -> str:
@@ -44,8 +45,9 @@ def _lds_transfers() -> Iterator[Family]:
         yield Family(DS, 0xFE + n, f"ds_read_{bits}", _ds(bits), "load")
     yield Family(DS, 0x56, "ds_read_u8_d16 ds_read_u8_d16_hi ds_read_i8_d16 ds_read_i8_d16_hi", _ds("b8"), "load")
     yield Family(DS, 0x5A, "ds_read_u16_d16 ds_read_u16_d16_hi", _ds("b16"), "load")
-    yield Family(DS, 0xE0, "ds_read_b64_tr_b4 - ds_read_b64_tr_b8 ds_read_b64_tr_b16", _ds("b64"), "load", GFX950)
-    yield Family(DS, 0xE1, "ds_read_b96_tr_b6", _ds("fp6x3"), "load", GFX950)
+    names = "ds_read_b64_tr_b4 - ds_read_b64_tr_b8 ds_read_b64_tr_b16"
+    yield Family(DS, 0xE0, names, _ds("b64"), "load", Feature.TRANSPOSED_READS)
+    yield Family(DS, 0xE1, "ds_read_b96_tr_b6", _ds("fp6x3"), "load", Feature.TRANSPOSED_READS)
     yield Family(DS, 0x1D, "ds_write_addtid_b32", "= data@va:b32 M0", "store")
     yield Family(DS, 0xB6, "ds_read_addtid_b32", "va:b32 = M0", "load")
     yield Family(DS, 0x3D, "ds_swizzle_b32", _ds("b32"))
@@ -55,28 +57,30 @@ def _lds_transfers() -> Iterator[Family]:
 def _lds_atomics() -> Iterator[Family]:
     """The opcode of the form that returns the old value is 0x20 higher."""
     integers = "add_u sub_u rsub_u inc_u dec_u min_i max_i min_u max_u and_b or_b xor_b"
-    runs = [(0x15, "add_f32", "b32", 1, PROCESSORS), (0x5C, "add_f64", "b64", 1, PROCESSORS)]
+    runs = [(0x15, "add_f32", "b32", 1), (0x5C, "add_f64", "b64", 1)]
     for first, bits in ((0x00, 32), (0x40, 64)):
         runs += [
-            (first, " ".join(f"{op}{bits}" for op in integers.split()), f"b{bits}", 1, PROCESSORS),
-            (first + 0x0C, f"mskor_b{bits} - - - cmpst_b{bits} cmpst_f{bits}", f"b{bits}", 2, PROCESSORS),
-            (first + 0x12, f"min_f{bits} max_f{bits}", f"b{bits}", 1, PROCESSORS),
+            (first, " ".join(f"{op}{bits}" for op in integers.split()), f"b{bits}", 1),
+            (first + 0x0C, f"mskor_b{bits} - - - cmpst_b{bits} cmpst_f{bits}", f"b{bits}", 2),
+            (first + 0x12, f"min_f{bits} max_f{bits}", f"b{bits}", 1),
         ]
         yield Family(DS, first + 0x2D, f"ds_wrxchg_rtn_b{bits}", _ds(f"b{bits}", f"b{bits}"), _ATOMIC)
-    for opcode, ops, data, count, processors in runs:
+    for opcode, ops, data, count in runs:
         for offset, infix, result in ((0, "_", None), (0x20, "_rtn_", data)):
             names = " ".join(op if op == "-" else "ds_" + op.replace("_", infix) for op in ops.split())
-            yield Family(DS, opcode + offset, names, _ds(result, data, count), _ATOMIC, processors)
-    yield Family(DS, 0x17, "ds_pk_add_f16 ds_pk_add_bf16", _ds(None, "b32"), _ATOMIC, SINCE_GFX942)
-    yield Family(DS, 0xB7, "ds_pk_add_rtn_f16 ds_pk_add_rtn_bf16", _ds("b32", "b32"), _ATOMIC, SINCE_GFX942)
+            yield Family(DS, opcode + offset, names, _ds(result, data, count), _ATOMIC)
+    yield Family(DS, 0x17, "ds_pk_add_f16 ds_pk_add_bf16", _ds(None, "b32"), _ATOMIC, Feature.MORE_FLOAT_ATOMICS)
+    yield Family(
+        DS, 0xB7, "ds_pk_add_rtn_f16 ds_pk_add_rtn_bf16", _ds("b32", "b32"), _ATOMIC, Feature.MORE_FLOAT_ATOMICS
+    )
 
 
-# Each kind of vector memory: its prefix, where it exists, and the operands that come before and after the data.
+# Each kind of vector memory: its prefix, what it needs, and the operands that come before and after the data.
 _SPACES = {
-    MUBUF: ("buffer", PROCESSORS, "", "addr@v-:b32x? base@s:b128 soffset@sc:b32"),
-    FLAT: ("flat", PROCESSORS, "addr@v:b64", ""),
-    SCRATCH: ("scratch", SINCE_GFX942, "addr@v-:b32", "base@s-:b32"),
-    GLOBAL: ("global", PROCESSORS, "addr@v:b32x?", "base@s-:b64"),
+    MUBUF: ("buffer", None, "", "addr@v-:b32x? base@s:b128 soffset@sc:b32"),
+    FLAT: ("flat", None, "addr@v:b64", ""),
+    SCRATCH: ("scratch", Feature.ARCHITECTED_SCRATCH, "addr@v-:b32", "base@s-:b32"),
+    GLOBAL: ("global", None, "addr@v:b32x?", "base@s-:b64"),
 }
 _LOADS = {
     **dict(enumerate(("ubyte:b8", "sbyte:b8", "ushort:b16", "sshort:b16"), 0x10)),
@@ -91,24 +95,24 @@ _STORES = {
 
 
 def _transfers() -> Iterator[Family]:
-    for encoding, (prefix, processors, before, after) in _SPACES.items():
+    for encoding, (prefix, needs, before, after) in _SPACES.items():
         for opcode, text in _LOADS.items():
             suffix, bits = text.split(":")
             signature = f"va:{bits} = {before} {after}"
-            yield Family(encoding, opcode, f"{prefix}_load_{suffix}", signature, "load", processors)
+            yield Family(encoding, opcode, f"{prefix}_load_{suffix}", signature, "load", needs)
         for opcode, text in _STORES.items():
             suffix, bits = text.split(":")
             signature = f"= {before} data@va:{bits} {after}"
-            yield Family(encoding, opcode, f"{prefix}_store_{suffix}", signature, "store", processors)
+            yield Family(encoding, opcode, f"{prefix}_store_{suffix}", signature, "store", needs)
 
 
 def _loads_to_lds() -> Iterator[Family]:
     buffer, global_ = (f"= {' '.join(_SPACES[encoding][2:])} M0" for encoding in (MUBUF, GLOBAL))
-    narrow = [(0x10 + n, 0x26 + n, PROCESSORS, SINCE_GFX942) for n in range(5)]
+    narrow = [(0x10 + n, 0x26 + n, None, Feature.GLOBAL_LOADS_TO_LDS) for n in range(5)]
     for opcode, global_opcode, buffers, globals_ in [
         *narrow,
-        (0x16, 0x7E, GFX950, GFX950),
-        (0x17, 0x7D, GFX950, GFX950),
+        (0x16, 0x7E, Feature.WIDE_LOADS_TO_LDS, Feature.WIDE_LOADS_TO_LDS),
+        (0x17, 0x7D, Feature.WIDE_LOADS_TO_LDS, Feature.WIDE_LOADS_TO_LDS),
     ]:
         suffix = _LOADS[opcode].split(":")[0]
         yield Family(MUBUF, opcode, f"buffer_load_{suffix}_lds/buffer_load_{suffix}", buffer, "load to_lds", buffers)
@@ -118,21 +122,22 @@ def _loads_to_lds() -> Iterator[Family]:
 def _atomics() -> Iterator[Family]:
     integers = "swap - add sub smin umin smax umax and or xor inc dec"
     wide = " ".join(op if op == "-" else f"{op}_x2" for op in integers.split())
+    more = Feature.MORE_FLOAT_ATOMICS
     for encoding in (MUBUF, FLAT, GLOBAL):
         prefix, _, before, after = _SPACES[encoding]
-        for opcode, ops, result, data, processors in (
-            (0x40, integers, "b32", "b32", PROCESSORS),
-            (0x41, "cmpswap", "b32", "b64", PROCESSORS),
-            (0x4D, "add_f32 pk_add_f16", "b32", "b32", SINCE_GFX942 if encoding is FLAT else PROCESSORS),
-            (0x4F, "add_f64 min_f64 max_f64", "b64", "b64", PROCESSORS),
-            (0x52, "pk_add_bf16", "b32", "b32", GFX950 if encoding is MUBUF else SINCE_GFX942),
-            (0x60, wide, "b64", "b64", PROCESSORS),
-            (0x61, "cmpswap_x2", "b64", "b128", PROCESSORS),
+        for opcode, ops, result, data, needs in (
+            (0x40, integers, "b32", "b32", None),
+            (0x41, "cmpswap", "b32", "b64", None),
+            (0x4D, "add_f32 pk_add_f16", "b32", "b32", more if encoding is FLAT else None),
+            (0x4F, "add_f64 min_f64 max_f64", "b64", "b64", None),
+            (0x52, "pk_add_bf16", "b32", "b32", Feature.BF16_BUFFER_ATOMICS if encoding is MUBUF else more),
+            (0x60, wide, "b64", "b64", None),
+            (0x61, "cmpswap_x2", "b64", "b128", None),
         ):
             names = [op if op == "-" else f"{prefix}_atomic_{op}" for op in ops.split()]
             takes = "v" if "_f" in ops or "_bf" in ops else "va"  # LLVM misassembles float atomics on AGPRs
             sources = f"{before} data@{takes}:{data} {after}"
-            yield Family(encoding, opcode, " ".join(names), f"= {sources}", _ATOMIC, processors)
+            yield Family(encoding, opcode, " ".join(names), f"= {sources}", _ATOMIC, needs)
             returning = " ".join([name if name == "-" else f"{name}_rtn/{name}" for name in names])
             signature = f"+data@{takes}:{data} = {after}" if encoding is MUBUF else f"{takes}:{result} = {sources}"
-            yield Family(encoding, opcode, returning, signature, f"{_ATOMIC} returns", processors)
+            yield Family(encoding, opcode, returning, signature, f"{_ATOMIC} returns", needs)

@@ -7,9 +7,6 @@ from typing import NamedTuple
 
 from rocroller.amdgpu.registers import Register
 
-PROCESSORS = ("gfx90a", "gfx942", "gfx950")
-GFX90A, SINCE_GFX942, GFX950 = PROCESSORS[:1], PROCESSORS[1:], PROCESSORS[2:]
-
 
 class Encoding(IntEnum):
     """VOP1, VOP2 and VOPC rows also have the long VOP3 form, and most have DPP and SDWA forms."""
@@ -129,7 +126,6 @@ class Row:
         "name",
         "opcode",
         "processor",
-        "processors",
         "reads",
         "slots",
         "traits",
@@ -152,7 +148,6 @@ class Row:
         counter: Counter | None,
         traits: frozenset[str],
         processor: str,
-        processors: tuple[str, ...],
         matrix: Matrix | None,
     ) -> None:
         self.name = name
@@ -170,7 +165,6 @@ class Row:
         self.counter = counter
         self.traits = traits
         self.processor = processor  # whose table this is in
-        self.processors = processors  # all that have the instruction
         self.matrix = matrix
 
     def __repr__(self) -> str:

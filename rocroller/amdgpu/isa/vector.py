@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.isa.families import Family
-from rocroller.amdgpu.isa.rows import GFX90A, GFX950, SINCE_GFX942, Encoding
+from rocroller.amdgpu.isa.rows import Encoding
 
 VOP1, VOP2, VOPC, VOP3, VOP3P = Encoding.VOP1, Encoding.VOP2, Encoding.VOPC, Encoding.VOP3, Encoding.VOP3P
 _FLOAT_RELATIONS = "f lt eq le gt lg ge o u nge nlg ngt nle neq nlt tru"
@@ -42,7 +43,7 @@ def _one_source() -> Iterator[Family]:
     yield Family(VOP1, 0x31, "v_frexp_mant_f64 v_fract_f64", f64)
     yield Family(VOP1, 0x33, "v_frexp_exp_i32_f32", "i32 = f32")
     yield Family(VOP1, 0x34, "v_frexp_mant_f32", f32)
-    yield Family(VOP1, 0x38, "v_mov_b64", "b64 = b64", "", SINCE_GFX942)
+    yield Family(VOP1, 0x38, "v_mov_b64", "b64 = b64", "", Feature.WIDE_INTEGERS)
     yield Family(VOP1, 0x3D, "v_rcp_f16 v_sqrt_f16 v_rsq_f16 v_log_f16 v_exp_f16", f16, "trans")
     yield Family(VOP1, 0x42, "v_frexp_mant_f16 - v_floor_f16 v_ceil_f16 v_trunc_f16 v_rndne_f16 v_fract_f16", f16)
     yield Family(VOP1, 0x43, "v_frexp_exp_i16_f16", "i16 = f16")
@@ -50,9 +51,9 @@ def _one_source() -> Iterator[Family]:
     yield Family(VOP1, 0x4F, "v_sat_pk_u8_i16", b32)
     yield Family(VOP1, 0x51, "v_swap_b32", "+b32 = +v:b32", "plain")
     yield Family(VOP1, 0x52, "v_accvgpr_mov_b32", "a:b32 = a:b32", "plain")
-    yield Family(VOP1, 0x58, "v_prng_b32", b32, "", GFX950)
+    yield Family(VOP1, 0x58, "v_prng_b32", b32, "", Feature.BIT_OPERATIONS)
     names = "v_permlane16_swap_b32 v_permlane32_swap_b32"
-    yield Family(VOP1, 0x59, names, "+b32 = +v:b32", "swap no_dpp no_sdwa", GFX950)
+    yield Family(VOP1, 0x59, names, "+b32 = +v:b32", "swap no_dpp no_sdwa", Feature.LANE_SWAPS)
 
 
 def _conversions() -> Iterator[Family]:
@@ -68,18 +69,22 @@ def _conversions() -> Iterator[Family]:
             yield Family(VOP1, opcode, f"v_cvt_{types}", " = ".join(types.split("_")[-2:]))
     yield Family(VOP1, 0x0E, "v_cvt_off_f32_i4", "f32 = b32")
     yield Family(VOP1, 0x11, " ".join(f"v_cvt_f32_ubyte{n}" for n in range(4)), "f32 = b32")
-    yield Family(VOP1, 0x54, "v_cvt_f32_fp8 v_cvt_f32_bf8", "f32 = b32", "no_dst_sel", SINCE_GFX942)
-    yield Family(VOP1, 0x56, "v_cvt_pk_f32_fp8 v_cvt_pk_f32_bf8", "pk_f32 = b32", "no_dst_sel", SINCE_GFX942)
-    yield Family(VOP1, 0x5B, "v_cvt_f32_bf16", "f32 = bf16", "", GFX950)
+    yield Family(VOP1, 0x54, "v_cvt_f32_fp8 v_cvt_f32_bf8", "f32 = b32", "no_dst_sel", Feature.FLOAT8)
+    yield Family(VOP1, 0x56, "v_cvt_pk_f32_fp8 v_cvt_pk_f32_bf8", "pk_f32 = b32", "no_dst_sel", Feature.FLOAT8)
+    yield Family(VOP1, 0x5B, "v_cvt_f32_bf16", "f32 = bf16", "", Feature.HALF_CONVERSIONS)
     yield Family(VOP3, 0x1DD, "v_cvt_pk_u8_f32", "b32 = f32 b32 b32")
-    yield Family(VOP3, 0x265, "v_ashr_pk_i8_i32 v_ashr_pk_u8_i32", "b16 = b32 b32 b32", "op_sel", GFX950)
-    yield Family(VOP3, 0x267, "v_cvt_pk_f16_f32 v_cvt_pk_bf16_f32", "b32 = f32 f32", "", GFX950)
+    yield Family(
+        VOP3, 0x265, "v_ashr_pk_i8_i32 v_ashr_pk_u8_i32", "b16 = b32 b32 b32", "op_sel", Feature.BIT_OPERATIONS
+    )
+    yield Family(VOP3, 0x267, "v_cvt_pk_f16_f32 v_cvt_pk_bf16_f32", "b32 = f32 f32", "", Feature.HALF_CONVERSIONS)
     yield Family(VOP3, 0x294, "v_cvt_pknorm_i16_f32 v_cvt_pknorm_u16_f32 v_cvt_pkrtz_f16_f32", "b32 = f32 f32")
     yield Family(VOP3, 0x297, "v_cvt_pk_u16_u32 v_cvt_pk_i16_i32", "b32 = b32 b32")
-    yield Family(VOP3, 0x2A2, "v_cvt_pk_fp8_f32 v_cvt_pk_bf8_f32", "+b32 = f32 f32", "op_sel partial", SINCE_GFX942)
+    yield Family(VOP3, 0x2A2, "v_cvt_pk_fp8_f32 v_cvt_pk_bf8_f32", "+b32 = f32 f32", "op_sel partial", Feature.FLOAT8)
     names = "v_cvt_sr_fp8_f32 v_cvt_sr_bf8_f32"
-    yield Family(VOP3, 0x2A4, names, "+b32 = f32 b32", "op_sel byte_sel partial", SINCE_GFX942)
-    yield Family(VOP3, 0x2A6, "v_cvt_sr_f16_f32 v_cvt_sr_bf16_f32", "+b32 = f32 b32", "op_sel partial", GFX950)
+    yield Family(VOP3, 0x2A4, names, "+b32 = f32 b32", "op_sel byte_sel partial", Feature.FLOAT8)
+    yield Family(
+        VOP3, 0x2A6, "v_cvt_sr_f16_f32 v_cvt_sr_bf16_f32", "+b32 = f32 b32", "op_sel partial", Feature.HALF_CONVERSIONS
+    )
 
 
 def _two_sources() -> Iterator[Family]:
@@ -92,16 +97,16 @@ def _two_sources() -> Iterator[Family]:
     yield Family(VOP2, 0x0C, "v_min_i32 v_max_i32 v_min_u32 v_max_u32", b32, "commutes")
     yield Family(VOP2, 0x10, "v_lshrrev_b32 v_ashrrev_i32 v_lshlrev_b32", b32)
     yield Family(VOP2, 0x13, "v_and_b32 v_or_b32 v_xor_b32", b32, "commutes")
-    yield Family(VOP2, 0x16, "v_mac_f32", "+f32 = f32 f32", "commutes no_sdwa", GFX90A)
-    yield Family(VOP2, 0x16, "v_dot2c_f32_bf16", "+f32 = pk_bf16 pk_bf16", "dot no_sdwa", GFX950)
-    for first, name, type_, processors in (
-        (0x17, "mad", "f32", GFX90A),
-        (0x17, "fma", "f32", SINCE_GFX942),
-        (0x24, "mad", "f16", GFX90A + SINCE_GFX942),
+    yield Family(VOP2, 0x16, "v_mac_f32", "+f32 = f32 f32", "commutes no_sdwa", Feature.MAD_F32)
+    yield Family(VOP2, 0x16, "v_dot2c_f32_bf16", "+f32 = pk_bf16 pk_bf16", "dot no_sdwa", Feature.BF16_DOTS)
+    for first, name, type_, needs in (
+        (0x17, "mad", "f32", Feature.MAD_F32),
+        (0x17, "fma", "f32", Feature.FMA_LITERALS),
+        (0x24, "mad", "f16", None),
     ):
         source, constant, last = f"{type_} = vc:{type_}", f"literal@i:{type_}", f"src1@v:{type_}"
-        yield Family(VOP2, first, f"v_{name}mk_{type_}", f"{source} {constant} {last}", "plain", processors)
-        yield Family(VOP2, first + 1, f"v_{name}ak_{type_}", f"{source} {last} {constant}", "plain", processors)
+        yield Family(VOP2, first, f"v_{name}mk_{type_}", f"{source} {constant} {last}", "plain", needs)
+        yield Family(VOP2, first + 1, f"v_{name}ak_{type_}", f"{source} {last} {constant}", "plain", needs)
     yield Family(VOP2, 0x19, "v_add_co_u32", "b32 mask = b32 b32", "commutes")
     yield Family(VOP2, 0x1A, "v_sub_co_u32 v_subrev_co_u32", "b32 mask = b32 b32")
     yield Family(VOP2, 0x1C, "v_addc_co_u32", "b32 mask = b32 b32 mask", "commutes")
@@ -136,7 +141,7 @@ def _comparisons() -> Iterator[Family]:
 
 def _three_sources() -> Iterator[Family]:
     b16, b32, f16, f32, f64 = (_same(type_, 3) for type_ in ("b16", "b32", "f16", "f32", "f64"))
-    yield Family(VOP3, 0x1C0, "v_mad_legacy_f32 v_mad_f32", f32, "", GFX90A)
+    yield Family(VOP3, 0x1C0, "v_mad_legacy_f32 v_mad_f32", f32, "", Feature.MAD_F32)
     yield Family(VOP3, 0x1C2, "v_mad_i32_i24 v_mad_u32_u24 - - - - v_bfe_u32 v_bfe_i32 v_bfi_b32", b32)
     yield Family(VOP3, 0x1CB, "v_fma_f32", f32, "commutes")
     yield Family(VOP3, 0x1CC, "v_fma_f64", f64, "commutes")
@@ -159,10 +164,10 @@ def _three_sources() -> Iterator[Family]:
     yield Family(VOP3, 0x1FD, "v_lshl_add_u32 v_add_lshl_u32 v_add3_u32 v_lshl_or_b32 v_and_or_b32 v_or3_b32", b32)
     yield Family(VOP3, 0x203, "v_mad_f16 - - v_fma_f16 v_div_fixup_f16", f16, "op_sel")
     yield Family(VOP3, 0x204, "v_mad_u16 v_mad_i16", b16, "op_sel")
-    yield Family(VOP3, 0x208, "v_lshl_add_u64", "b64 = b64 b32 b64", "", SINCE_GFX942)
-    yield Family(VOP3, 0x233, "v_bitop3_b16", b16, "op_sel bitop3", GFX950)
-    yield Family(VOP3, 0x234, "v_bitop3_b32", b32, "bitop3", GFX950)
-    yield Family(VOP3, 0x2A8, "v_minimum3_f32 v_maximum3_f32", f32, "", GFX950)
+    yield Family(VOP3, 0x208, "v_lshl_add_u64", "b64 = b64 b32 b64", "", Feature.WIDE_INTEGERS)
+    yield Family(VOP3, 0x233, "v_bitop3_b16", b16, "op_sel bitop3", Feature.BIT_OPERATIONS)
+    yield Family(VOP3, 0x234, "v_bitop3_b32", b32, "bitop3", Feature.BIT_OPERATIONS)
+    yield Family(VOP3, 0x2A8, "v_minimum3_f32 v_maximum3_f32", f32, "", Feature.MINIMUM3)
 
 
 def _long_two_sources() -> Iterator[Family]:
@@ -183,7 +188,7 @@ def _long_two_sources() -> Iterator[Family]:
 
 
 def _scaled_conversions() -> Iterator[Family]:
-    """gfx950's conversions to and from 8, 6 and 4 bits. The last source is the scale."""
+    """Conversions to and from 8, 6 and 4 bits. The last source is the scale."""
     half, byte = "op_sel partial", "op_sel byte_sel partial"
     for opcode, names, signature, traits in (
         (0x235, "pk_fp8_f32 pk_bf8_f32", "+b32 = f32 f32", half),
@@ -211,7 +216,7 @@ def _scaled_conversions() -> Iterator[Family]:
         (0x269, "pk_bf16_fp8 pk_bf16_bf8", "b32 = b32", "op_sel"),
     ):
         names = " ".join(name if name == "-" else f"v_cvt_scalef32_{name}" for name in names.split())
-        yield Family(VOP3, opcode, names, f"{signature} f32", traits, GFX950)
+        yield Family(VOP3, opcode, names, f"{signature} f32", traits, Feature.MICROSCALING)
 
 
 def _packed() -> Iterator[Family]:
@@ -222,8 +227,8 @@ def _packed() -> Iterator[Family]:
     yield Family(VOP3P, 0x0A, "v_pk_add_u16 v_pk_sub_u16 v_pk_max_u16 v_pk_min_u16", integers)
     yield Family(VOP3P, 0x0E, "v_pk_fma_f16", _same("pk_f16", 3))
     yield Family(VOP3P, 0x0F, "v_pk_add_f16 v_pk_mul_f16 v_pk_min_f16 v_pk_max_f16", _same("pk_f16", 2))
-    yield Family(VOP3P, 0x1A, "v_dot2_f32_bf16", "f32 = pk_bf16 pk_bf16 f32", "dot", GFX950)
-    yield Family(VOP3P, 0x1B, "v_pk_minimum3_f16 v_pk_maximum3_f16", _same("pk_f16", 3), "", GFX950)
+    yield Family(VOP3P, 0x1A, "v_dot2_f32_bf16", "f32 = pk_bf16 pk_bf16 f32", "dot", Feature.BF16_DOTS)
+    yield Family(VOP3P, 0x1B, "v_pk_minimum3_f16 v_pk_maximum3_f16", _same("pk_f16", 3), "", Feature.MINIMUM3)
     yield Family(VOP3P, 0x20, "v_fma_mix_f32", "f32 = f16 f16 f16", "mix")
     yield Family(VOP3P, 0x21, "v_fma_mixlo_f16 v_fma_mixhi_f16", "+f16 = f16 f16 f16", "mix partial")
     yield Family(VOP3P, 0x23, "v_dot2_f32_f16", "f32 = pk_f16 pk_f16 f32", "dot")

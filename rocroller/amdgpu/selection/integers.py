@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.isa.constants import is_inline
 from rocroller.amdgpu.selection.emitter import Emitter, in_vgpr
 from rocroller.amdgpu.selection.facts import constant_of
 from rocroller.amdgpu.selection.selector import Selector, unselectable
+from rocroller.amdgpu.targets import has
 from rocroller.amdgpu.virtual import ONES, Value, Word, is_scalar
 from rocroller.ir import dtypes, ops
 from rocroller.ir.nodes import Node
@@ -173,14 +175,14 @@ def _wide_shift(e: Emitter, op: ops.Op, x: Value, count: Value, signed: bool) ->
         if op is ops.SHIFT_LEFT:
             return 0, word_op(e, op, x[0], count - 32)
         return word_op(e, op, x[1], count - 32, signed), word_op(e, op, x[1], 31, True) if signed else 0
-    if in_vgpr(count) and e.processor == "gfx90a":
+    if in_vgpr(count) and has(e.processor, Feature.MISREADS_SHIFT_COUNTS):
         return _shift_in_halves(e, op, x, count, signed)
     scalar, vector = _WIDE_SHIFTS[op, signed]
     return e.salu(scalar, x, count) if is_scalar(x) and is_scalar(count) else e.valu(vector, count, x)
 
 
 def _shift_in_halves(e: Emitter, op: ops.Op, x: Value, count: Word, signed: bool) -> Value:
-    """gfx90a's own 64-bit shifts misread a count that is allocated the last VGPR. 32-bit ones take it modulo 32."""
+    """Where 64-bit shifts misread a count that is allocated the last VGPR. 32-bit ones take it modulo 32."""
     low, high = x
     if op is ops.SHIFT_LEFT:
         carried = word_op(e, ops.SHIFT_RIGHT, word_op(e, ops.SHIFT_RIGHT, low, 1), e.valu("v_not_b32", count))

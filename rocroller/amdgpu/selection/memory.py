@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.registers import EXEC, M0
 from rocroller.amdgpu.selection.conditions import FALSE, TRUE, choose_scalar
 from rocroller.amdgpu.selection.conversions import locate
@@ -12,6 +13,7 @@ from rocroller.amdgpu.selection.emitter import Emitter
 from rocroller.amdgpu.selection.facts import word_count
 from rocroller.amdgpu.selection.integers import wide_sum, word_op
 from rocroller.amdgpu.selection.selector import Selector, rule
+from rocroller.amdgpu.targets import has
 from rocroller.amdgpu.virtual import ESSENTIAL, ONES, Accesses, Value, Word, bind, is_scalar, words_in
 from rocroller.ir import dtypes, ops
 from rocroller.ir.nodes import Buffer, Node, Role
@@ -138,10 +140,11 @@ def _flat_place(s: Selector, node: Node) -> _Place:
 
 def _place(s: Selector, node: Node) -> _Place:
     place = (_buffer_place if node.args[1].dtype.itemsize == 4 else _flat_place)(s, node)
-    if node.attrs["buffer"].role in _HOST_ROLES and s.processor != "gfx90a":
+    has_scopes = has(s.processor, Feature.SCOPES)
+    if node.attrs["buffer"].role in _HOST_ROLES and has_scopes:
         place.modifiers.update({"sc1": 1} if node.op is ops.GLOBAL_ATOMIC else {"sc0": 1, "sc1": 1})
     elif node.attrs.get("contended"):
-        place.modifiers["sc0" if s.processor == "gfx90a" else "sc1"] = 1  # device scope
+        place.modifiers["sc1" if has_scopes else "sc0"] = 1  # device scope
     return place
 
 

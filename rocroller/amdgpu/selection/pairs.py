@@ -8,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.isa.constants import is_inline
+from rocroller.amdgpu.targets import has
 from rocroller.amdgpu.virtual import Value, Word, is_scalar
 from rocroller.ir import dtypes, ops
 from rocroller.ir.nodes import Node, Region
@@ -67,7 +69,7 @@ def _repeated(s: Selector, value: Value, file: str, position: int) -> tuple[Valu
 
     While an MFMA runs, gfx950 may read zero for an upper half that a source after the first gives to the low result."""
     is_paired = type(value) is Word and value.file == file and value.group and value.index | 1 < len(value.group)
-    if is_paired and not (position and _is_upper(value) and s.processor == "gfx950"):
+    if is_paired and not (position and _is_upper(value) and has(s.processor, Feature.LOSES_HIGH_WORDS)):
         return value.group[value.index & ~1 :][:2], value.index & 1
     return s.held(file, (value, value)), 0
 

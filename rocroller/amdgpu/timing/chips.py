@@ -6,29 +6,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rocroller.amdgpu.targets import SIMDS, TARGETS, WAVE
+from rocroller.amdgpu.targets import PROCESSORS, SIMDS, TARGETS, WAVE
 
 MOST_WAVES = 8  # guide: on a SIMD
 REGISTER_UNIT = 8  # guide: vector registers are allocated this many at a time
 SGPRS_OF_MOST_WAVES = 100  # LLVM: with more, a SIMD holds one wave fewer
-
-
-class Chip(NamedTuple):
-    """Bandwidths are peaks, in bytes per cycle at the peak clock."""
-
-    name: str
-    memory_bandwidth: float  # data sheets: of the whole chip
-    l2_bandwidth: float  # assumed: a compute unit's part of 16 or 32 channels, each of 128 bytes
-    line: int  # Gluon: the L1 takes as long over a part of a line as over all of it. assumed for gfx90a
-    loads_in_flight: int  # Gluon: the bytes of the L1, and of a queue of twelve 1 KiB loads before it
-    lds_unit: int  # guide: in which LDS is allocated
-
-
-CHIPS = {  # data sheets, and as above
-    "gfx90a": Chip("one die of an MI250X", 1.6e12 / 1.7e9, 32 * 128 / 110, 64, 28 << 10, 512),
-    "gfx942": Chip("MI300X", 5.3e12 / 2.1e9, 16 * 128 / 38, 128, 44 << 10, 512),
-    "gfx950": Chip("MI355X", 8.0e12 / 2.4e9, 16 * 128 / 32, 128, 44 << 10, 1280),
-}
+CHIPS = {name: processor.chip for name, processor in PROCESSORS.items()}  # data sheets, and as `Chip` says
 
 
 class Occupancy(NamedTuple):

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from rocroller.amdgpu import costs
 from rocroller.amdgpu.isa.rows import Row
-from rocroller.amdgpu.targets import TARGETS
+from rocroller.amdgpu.targets import PAIRED_FOURS, TARGETS
+from rocroller.amdgpu.timing.chips import CHIPS
 from rocroller.ir.target import BankPhases
 
 COMMAND_QUEUE = 8  # rocRoller: the instructions that may wait at a port
-DATA_QUEUE = {"gfx90a": 16, "gfx942": 10, "gfx950": 10}  # rocRoller: their addresses and dwords of data
 
 
 class Access(NamedTuple):
@@ -53,8 +53,7 @@ def _phases(row: Row) -> BankPhases:
     size, target = max(costs.access_bytes(row), 4), TARGETS[row.processor]
     if "store" in row.traits:
         return target.write_phases[16 if size == 12 else size]
-    # Three dwords are read as gfx942 reads four, on every processor.
-    return TARGETS["gfx942"].read_phases[16] if size == 12 else target.read_phases[size]
+    return PAIRED_FOURS if size == 12 else target.read_phases[size]
 
 
 def bank_map(row: Row, accesses: Sequence[Access]) -> BankMap:
@@ -95,7 +94,7 @@ class Port:
 
     def __init__(self, banks: Banks, processor: str) -> None:
         self.banks = banks
-        self.data_places = DATA_QUEUE[processor]
+        self.data_places = CHIPS[processor].lds_data_queue
         self.commands = deque([0] * COMMAND_QUEUE, COMMAND_QUEUE)
         self.data = deque([0] * self.data_places, self.data_places)
         self.issue_free = self.busy = 0

@@ -9,6 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from rocroller.amdgpu.features import Feature
+from rocroller.amdgpu.targets import has
 from rocroller.emulator.findings import Array, Unsupported
 from rocroller.emulator.instructions.rounding import extremum, flushed
 from rocroller.emulator.storage import Atomic
@@ -51,5 +53,5 @@ def atomic_of(name: str, processor: str) -> Atomic:
     if operation not in _INTEGER:
         raise Unsupported("this instruction")
     dtype = np.dtype(f"{kind.replace('b', 'u')}{bits // 8}").type
-    flushes = processor == "gfx90a" and "atomic_add_f32" in name  # in L2, whatever MODE says
+    flushes = "atomic_add_f32" in name and has(processor, Feature.ATOMICS_FLUSH_F32)
     return Atomic((_FLOAT if kind == "f" else _INTEGER)[operation], dtype, flushed if flushes else None)

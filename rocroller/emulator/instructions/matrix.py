@@ -11,6 +11,7 @@ import numpy as np
 from rocroller.amdgpu.isa.rows import Matrix
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import Register
+from rocroller.amdgpu.targets import TARGETS
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.findings import LANES, Array, Finding, Unsupported
 from rocroller.emulator.instructions import minifloats
@@ -103,7 +104,7 @@ def _matrices(words: list[Array], type_: str, processor: str, order: Array) -> A
     if type_ == "xf32":
         return (bits & _XF32_BITS).view(np.float32)
     values = minifloats.decoded(bits, minifloats.dtype_of(type_, processor))
-    if processor == "gfx90a" and width == 16:  # it flushes denormal inputs
+    if width == 16 and TARGETS[processor].flushes_halves:
         values *= ~(abs(values) < _SMALLEST_NORMAL[type_])
     return values
 
@@ -166,7 +167,7 @@ def bind(instruction: Instruction, context: Context) -> Execute:
     read_a, read_b = (_factor(instruction, context, side) for side in (0, 1))
     type_, order = matrix.result, _result_order(matrix)
     dtype = DTYPES[type_]
-    step, flushes = dtype.itemsize // 4, context.processor == "gfx90a" and matrix.a in _SMALLEST_NORMAL
+    step, flushes = dtype.itemsize // 4, TARGETS[context.processor].flushes_halves and matrix.a in _SMALLEST_NORMAL
     reads, writes = numbers(instruction.operands[1:]), numbers([result])
 
     def read_c(batch: Batch, registers: Registers) -> Array:

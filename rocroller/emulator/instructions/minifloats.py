@@ -9,7 +9,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.machine import Instruction
+from rocroller.amdgpu.targets import has
 from rocroller.emulator.batch import Execute
 from rocroller.emulator.findings import Array, Unsupported
 from rocroller.emulator.instructions.operands import Context, evaluation, numbers, reader, select_sdwa, signed_by
@@ -31,7 +33,7 @@ _ITEMS = {None: 1, "pk_": 2, "pk32_": 32, "2xpk16_": 32}
 
 
 def dtype_of(name: str, processor: str) -> np.dtype[Any]:
-    return np.dtype(_FNUZ[name] if processor == "gfx942" and name in _FNUZ else _OCP[name])
+    return np.dtype(_FNUZ[name] if name in _FNUZ and has(processor, Feature.FNUZ) else _OCP[name])
 
 
 def width_of(name: str) -> int:

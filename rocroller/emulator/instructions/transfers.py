@@ -9,9 +9,11 @@ from functools import partial
 import numpy as np
 
 from rocroller.amdgpu.costs import access_bytes
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.isa.rows import Counter, Unit
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import M0, register
+from rocroller.amdgpu.targets import PROCESSORS, TARGETS, has
 from rocroller.emulator.batch import Batch, Execute
 from rocroller.emulator.bus import Request
 from rocroller.emulator.counters import Load
@@ -31,8 +33,8 @@ Rearrange = Callable[[list[Array]], list[Array]]
 
 
 def _is_coherent(instruction: Instruction, processor: str) -> bool:
-    """gfx90a has one L2, which glc reaches. Later processors have one to an XCD, and sc1 reaches past them."""
-    return bool(instruction.modifier("sc0" if processor == "gfx90a" else "sc1"))
+    """glc reaches the one L2. With scopes there is one to an XCD, and sc1 reaches past them."""
+    return bool(instruction.modifier("sc1" if has(processor, Feature.SCOPES) else "sc0"))
 
 
 def observes(instruction: Instruction, processor: str) -> bool:
@@ -57,7 +59,7 @@ class _Transfer:
         self.combine = atomic_of(row.name, context.processor) if "atomic" in row.traits else None
         self.must_align = context.strict or "_tr_" in row.name or self.combine is not None
         self.kept = 0 if context.ecc or "_d16" not in row.name else 0xFFFF << 16 * (not row.name.endswith("_hi"))
-        self.one_l2 = context.processor == "gfx90a"
+        self.one_l2 = TARGETS[context.processor].chiplets == 1
         self.coherent = _is_coherent(instruction, context.processor)
 
     def _start(self, batch: Batch) -> tuple[list[Route], int]:
@@ -131,7 +133,7 @@ class _Transfer:
     def load_to_lds(self, batch: Batch) -> None:
         routes, time = self._start(batch)
         words, waves = self._rearranged(self._fetch(batch, routes, time)), batch.waves
-        origin = address_part(waves, M0) & (0x3FFFF if self.context.processor == "gfx950" else 0xFFFF)
+        origin = address_part(waves, M0) & (1 << PROCESSORS[self.context.processor].lds_address_bits) - 1
         at = origin + self.instruction.modifier("offset") + LANE * (16 if self.size > 4 else 4)
         batch.lds.store(FILL, at, 4 * len(words), words, waves.lanes, time)
 

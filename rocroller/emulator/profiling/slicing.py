@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from rocroller.amdgpu.features import Feature
 from rocroller.amdgpu.isa.rows import Encoding, Row, Unit
 from rocroller.amdgpu.machine import Instruction
 from rocroller.amdgpu.registers import END_OF_REGISTERS, EXEC, FIRST_VGPR, Register
+from rocroller.amdgpu.targets import has
 from rocroller.emulator.program import Step
 
 # Beside the registers, a mask has a bit for LDS and one for scratch. No store replaces all of either.
@@ -27,7 +29,8 @@ def successors(step: Step) -> list[Step]:
 
 def _memory_of(instruction: Instruction) -> int:
     row = instruction.row
-    is_spill = row.processor == "gfx90a" and row.encoding is Encoding.MUBUF and not instruction.modifier("offen")
+    may_spill = row.encoding is Encoding.MUBUF and not has(row.processor, Feature.ARCHITECTED_SCRATCH)
+    is_spill = may_spill and not instruction.modifier("offen")
     return _SCRATCH if is_spill else _MEMORY_OF.get(row.encoding, 0)
 
 
