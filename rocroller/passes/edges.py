@@ -41,6 +41,10 @@ class _Separator(Rewriter):
         super().__init__()
         self.indices = indices
         self.sizes: list[Expr] = []
+        # What each variable stays below, and so does the remainder of each loop.
+        self.limits: dict[Index, Index] = {variable: stop for variable, (stop, _) in indices.ranges.items()}
+        loops = [node.attrs for node in indices.nodes if node.op is ops.LOOP]
+        self.limits |= {loop["stop"] - loop["variable"]: loop["stop"] + 1 for loop in loops}
 
     def obstacle(self, node: Node) -> Expr | None:
         if node.op not in (ops.LOAD, ops.STORE) or prod(node.sizes) < _FEWEST_ELEMENTS:
@@ -48,15 +52,14 @@ class _Separator(Rewriter):
         axis = contiguous_axis(node.attrs["offset"], node.shape)
         if axis is None or self.indices.facts.is_host(size := node.shape[axis]) or self.indices.widest(node, axis) > 1:
             return None
-        if self.is_never_whole(size):
-            return None
         whole = node.copy(shape=(*node.shape[:axis], _whole(size), *node.shape[axis + 1 :]))
-        return size if isinstance(size, Expr) and self.indices.widest(whole, axis) > 1 else None
+        would_gain = self.indices.widest(whole, axis) > 1 and not self.is_never_whole(size)
+        return size if isinstance(size, Expr) and would_gain else None
 
     def is_never_whole(self, size: Index) -> bool:
-        """As where a tile reads a total from each tile before it, and has room for more than there are."""
+        """As in a loop that is shorter than its step, or a tile with room for more earlier totals than there are."""
         bounds = size.args if type(size) is Call and size.function == "min" else ()
-        return any(x in self.indices.ranges and self.indices.is_below(x, _whole(size) + 1) for x in bounds)
+        return any(x in self.limits and self.indices.is_below(self.limits[x], _whole(size) + 1) for x in bounds)
 
     def rule(self, node: Node) -> Node:
         node = self.keep(node)
@@ -65,7 +68,7 @@ class _Separator(Rewriter):
         region = node.regions[0]
         inner = {variable for x in region.walk() for variable in x.bound_variables}
         own = {size for size in self.sizes if size.free.isdisjoint(inner) and size.free & set(node.bound_variables)}
-        if own and not (node.op is ops.LOOP and self.indices.is_below(node.attrs["stop"], node.attrs["step"])):
+        if own:
             node.regions = (self.record(region.params, lambda *_: self.branch(region, own)),)
         return node
 
