@@ -98,3 +98,12 @@ def test_many_tiles_on_cuda(m, n, k):
     assert torch.equal(room[:m, :n], (a.float() @ b.float()).half())
     assert (room[m:] == 7).all()
     assert (room[:, n:] == 7).all()
+
+
+def test_the_largest_tile_is_not_given_up_for_loads_further_ahead():
+    def product(a, b, scales):
+        return (a @ rr.block_scale(rr.packed(b, rr.float4_e2m1fn), scales).T).astype(rr.bfloat16)
+
+    columns = {8192: rr.float16, 4096: rr.uint8, 256: rr.float8_e8m0fnu}
+    compiled = rr.kernel(product).compile(*(rr.spec((8192, n), t) for n, t in columns.items()), target="gfx950")
+    assert "smaller than the first choice" not in compiled.explain()

@@ -122,9 +122,10 @@ def _later_half(loads: Sequence[Node]) -> list[Node]:
 def _stages(job: Pipeline) -> int:
     """More than two cost registers and code, so they are only for loops that would otherwise wait."""
     target, size = job.context.target, sum(copy.attrs["shared_bytes"] for copy in job.cones)
+    summed = trip_of(job.loop, target).summed
+    if summed >= 2 * target.unit_registers:
+        return 2  # the sums take half of the registers, so more would spill and shrink the tile
     half_the_registers = (target.lane_registers + 1) // 2 * 4 * job.grid.attrs["workgroup"]
-    room = min(half_the_registers, (4 * target.unit_registers - trip_of(job.loop, target).summed) // 2)
-    if _straddles_lines(job) and trip_of(job.loop, target).summed >= 2 * target.unit_registers:
-        return 2  # more would spill, and a smaller tile has more lines to load
+    room = min(half_the_registers, (4 * target.unit_registers - summed) // 2)
     ahead, fitting = min(job.trips_to_hide_latency(), room // size), target.shared_bytes // size
     return 1 + (ahead if ahead > 1 and not job.context.shrink and job.is_starved(fitting) else 1)
