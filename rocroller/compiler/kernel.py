@@ -74,8 +74,8 @@ class Kernel:
 
     __iter__ = None  # else Python would iterate by indexing, for ever
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, name, _Method(self))
 
     def __repr__(self) -> str:
         return f"<rocroller kernel {self.__name__}>"
@@ -164,6 +164,16 @@ class Kernel:
         result = trace.run(code, call)
         warm.learn(arguments, trace, code, call, code.guards, trace.unchanged)
         return result
+
+
+class _Method:
+    """A kernel in a class's body. Given a `__get__` of its own, torch 2.11 would bind an instance's kernels too."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.__wrapped__ = kernel
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self.__wrapped__ if instance is None else MethodType(self.__wrapped__, instance)
 
 
 def _found_by_name(function: Callable[..., Any]) -> Any:

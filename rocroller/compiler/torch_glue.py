@@ -18,7 +18,7 @@ from rocroller.frontend import trees
 from rocroller.ir.errors import TraceError, describe
 from rocroller.ir.expr import evaluate, free_variables
 from rocroller.ir.nodes import Buffer, Role
-from rocroller.runtime.frameworks import framework_of
+from rocroller.runtime.frameworks import framework_of, is_torch_recording, refuse_gradient
 
 if TYPE_CHECKING:
     from rocroller.compiler.kernel import Kernel
@@ -42,7 +42,7 @@ class TorchCall:
         """What makes the call, if torch must know of it."""
         if self.kernel.backward and self.torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors):
             return self._with_gradients
-        is_recorded = self.tensors and self.torch._C._get_dispatch_mode(self.torch._C._TorchDispatchModeKey.PROXY)
+        is_recorded = self.tensors and is_torch_recording()
         is_fake = any(map(self.torch._subclasses.fake_tensor.is_fake, self.tensors))
         return self._as_operator if is_recorded or is_fake else None
 
@@ -81,8 +81,8 @@ class TorchCall:
         operator = _Operator(self.kernel, trace, values, self._form, self.leaves, self.torch)
         inputs = [self.leaves[place] for place in operator.inputs]
         for symbol, value in zip(operator.inputs.values(), inputs, strict=True):
-            if isinstance(symbol, Buffer) and (framework := framework_of(value)):
-                framework.admit(value, f"Argument {symbol.label}")
+            if isinstance(symbol, Buffer):
+                refuse_gradient(value, f"Argument {symbol.label}")
         symbolic = operator.values_for(inputs)
         for guard in trace.guards:
             bool(_evaluated(guard.condition, symbolic))  # which makes it one of torch's own

@@ -82,6 +82,7 @@ class _Reader(Source):
         framework, arrays = self._framework, ", ".join(self.arrays)
         key = [*(layout_source(framework, array) for array in self.arrays), *self.kinds, "modes"]
         unfit = [framework.unfit.format(x=array) for array in self.arrays if framework.unfit]
+        unfit += [framework.watched] if framework.watched else []
         look_up = [
             "try:",
             f"    key = {', '.join(key)},",

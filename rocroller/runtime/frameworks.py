@@ -31,7 +31,8 @@ class WarmSource(NamedTuple):
     empty: str  # a new array of `{shape}`, `{strides}` and `{dtype}`, which is what `Framework.own_dtype` gives
     wrote: str  # a statement for the tuple `{x}` of arrays that kernels stored to; may be empty
     names: dict[str, Any]
-    modes: tuple[str, ...] = ()  # all that `unfit` reads and the recogniser does not
+    watched: str = ""  # whether the framework must know of what is done to any array
+    modes: tuple[str, ...] = ()  # all that `unfit` and `watched` read and the recogniser does not
     # Given arrays, a quick test of whether others have the same shapes, strides, kinds and fitness.
     recogniser: Callable[..., Callable[..., bool]] | None = None
 
@@ -255,10 +256,10 @@ class _Torch(Framework):
         return View(address, tuple(array.shape), array.stride(), dtype, gpu, True, array)
 
     def admit(self, array: Any, label: str) -> None:
-        is_dual = self._torch.autograd.forward_ad.unpack_dual(array).tangent is not None
-        if is_dual or (array.requires_grad and self._torch.is_grad_enabled()):
-            fix = "attach a backward function with `with_backward`, pass `.detach()`, or call under `torch.no_grad()`"
-            raise ValueError(describe(f"{label} requires a gradient, which autograd cannot take of a kernel.", fix=fix))
+        if is_torch_recording():
+            cause = f"{label} is used while torch records a graph, which would take the result for a constant."
+            raise TypeError(describe(cause, fix="call the kernel itself, with every tensor as an argument"))
+        refuse_gradient(array, label)
 
     def used(self, operand: Operand, written: bool) -> None:
         if written:  # so that autograd notices if a backward pass needed the old values
@@ -286,17 +287,14 @@ class _Torch(Framework):
             raise TypeError(describe(f"The kernel returns {dtype}, which torch does not have.", fix=fix))
         return getattr(self._torch, dtype.name)
 
-    def _is_watched(self) -> bool:
-        """Whether forward differentiation, a tracer or a dispatch mode must know of what is done to tensors."""
-        core, level = self._torch._C, self._torch.autograd.forward_ad._current_level
-        return bool(level >= 0 or core._len_torch_dispatch_stack() or core._get_tracing_state())
-
     def warm_source(self, gpu: Gpu) -> WarmSource:
         torch = self._torch
         names = {
             "raw_stream": getattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: self.stream(gpu)),
             "grad_enabled": torch.is_grad_enabled,
-            "is_watched": self._is_watched,
+            "dispatch_modes": torch._C._len_torch_dispatch_stack,
+            "early_modes": torch._ops._len_torch_dispatch_stack_pre_dispatch,
+            "jit_tracer": torch._C._get_tracing_state,
             "forward_ad": torch.autograd.forward_ad,
             "increment_version": torch._C._increment_version,
             "new_tensor": torch.empty,
@@ -317,14 +315,31 @@ class _Torch(Framework):
             strides="{x}.stride()",
             kind=("{x}.dtype", "{x}.device"),
             address="{x}.data_ptr()",
-            unfit="{x}.requires_grad and grad_enabled() or {x}.is_neg() or is_watched()",
+            unfit="{x}.requires_grad and grad_enabled() or {x}.is_neg()",
             stream=f"raw_stream({gpu.ordinal})",
             empty=empty,
             wrote="increment_version({x})",
             names=names,
-            modes=("grad_enabled()", "forward_ad._current_level"),
+            # The recogniser compares the thread's dispatch keys, but overlooks the dispatch modes of torch's tracers.
+            modes=("grad_enabled()", "forward_ad._current_level", "dispatch_modes()"),
+            watched="forward_ad._current_level >= 0 or dispatch_modes() or early_modes() or jit_tracer()",
             recogniser=recogniser if hasattr(guards, "TensorGuards") else None,
         )
+
+
+def is_torch_recording() -> bool:
+    """Whether `make_fx`, `torch.export` or `torch.compile` is following what is done to tensors, even to real ones."""
+    torch = sys.modules["torch"]
+    keys, mode_of = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
+    return bool(mode_of(keys.PROXY) or mode_of(keys.FAKE) or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY))
+
+
+def refuse_gradient(tensor: Any, label: str) -> None:
+    torch = sys.modules["torch"]
+    is_dual = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    if is_dual or (tensor.requires_grad and torch.is_grad_enabled()):
+        fix = "attach a backward function with `with_backward`, pass `.detach()`, or call under `torch.no_grad()`"
+        raise ValueError(describe(f"{label} requires a gradient, which autograd cannot take of a kernel.", fix=fix))
 
 
 def _gpu_of_framework(is_hip: object, ordinal: int) -> Gpu:

@@ -1,5 +1,8 @@
 """Kernels in autograd's graphs and torch.compile's. Plain torch is the judge."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -147,19 +150,43 @@ def test_torch_compile_keeps_a_kernel_that_only_prints_and_refuses_a_captured_te
         torch.compile(lambda y: captures(y), fullgraph=True, backend="aot_eager")(x)
 
 
-def test_no_tracer_of_torchs_takes_a_result_for_a_constant(tensor):
+def _made_fx(function, example, **options):
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    kernel, example, other = rr.kernel(increment), tensor(3), tensor(3)
+    return make_fx(lambda x: function(x), **options)(example)
 
+
+def _exported(function, example):
     class Model(torch.nn.Module):
         def forward(self, x):
-            return kernel(x) * 2
+            return function(x)
 
-    for _ in ("cold", "warm"):
+    return torch.export.export(Model(), (example,)).module()
+
+
+TRACERS = {"make_fx": _made_fx, "before dispatch": partial(_made_fx, pre_dispatch=True), "export": _exported}
+
+
+@pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
+def test_no_tracer_of_torchs_takes_a_result_for_a_constant(tensor, tracer):
+    kernel, example, other = rr.kernel(increment), tensor(3), tensor(3)
+    for _ in range(3):
         kernel(example)
-    for graph in (make_fx(Model())(example), torch.export.export(Model(), (example,)).module()):
-        torch.testing.assert_close(graph(other), (other + 1) * 2)
+    torch.testing.assert_close(tracer(lambda x: kernel(x) * 2, example)(other), (other + 1) * 2)
+    graph = tracer(lambda x: kernel(example) + x, other)  # a real tensor, even where the tracer's own are fake
+    example += 1
+    torch.testing.assert_close(graph(other), example + 1 + other)
+
+
+@pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
+def test_what_a_tracer_cannot_record_is_refused(tensor, tracer):
+    kernel, x = rr.kernel(increment), tensor(3)
+    compiled, captures = kernel.compile(x), rr.kernel(lambda: x + 1)
+    for function in (compiled, kernel.reference, lambda _: captures()):
+        for _ in range(3):
+            function(x)
+        with pytest.raises(TypeError, match=r"for a constant|has no memory"):
+            tracer(function, x)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
@@ -193,3 +220,17 @@ def test_a_launch_that_was_made_beforehand_joins_the_graph(tensor):
     launch, x = rr.kernel(lambda x: rr.store(x, rr.program_id(0), 0))[2], tensor(3)
     result = torch.compile(lambda x: launch(x) or x + 1, fullgraph=True, backend="aot_eager")(x)
     assert result.tolist() == [1, 1, (x[2] + 1).item()]
+
+
+def test_a_kernel_that_an_object_holds_joins_the_graph(tensor):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step, self.options = rr.kernel(increment), SimpleNamespace(step=rr.kernel(lambda x: 2 * x))
+
+        def forward(self, x):
+            return self.options.step(self.step(x))
+
+    x = tensor(3)
+    torch.testing.assert_close(torch.compile(Model(), fullgraph=True, backend="aot_eager")(x), 2 * (x + 1))
+    assert not hasattr(Model().step, "__get__")  # which torch 2.11's tracer calls even of an instance's attribute

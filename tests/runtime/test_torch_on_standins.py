@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import rocroller as rr
+from tests.compiler.test_torch import TRACERS
 from tests.runtime.kernels import count_general_calls, gather, increment, saxpby, staged
 from tests.runtime.standins.board import Allocation, aligned_bytes
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("torch._dynamo")  # before the stand-in, or it would take this torch for another kind
 SIDE = 0x7000
 
 
@@ -31,14 +33,17 @@ def fake(board, monkeypatch):
         board.allocations[memory.ctypes.data] = Allocation(0, memory)
         return torch.from_numpy(memory).view(dtype).reshape(shape).as_subclass(OnGpu)
 
+    def empty_anywhere(*shape, device=None, **options):
+        return new(*shape, **options) if str(device) == "cuda:0" else empty(*shape, device=device, **options)
+
     def tensor(values, dtype=torch.float32):
         return new((len(values),), dtype).copy_(torch.tensor(values))
 
     state = SimpleNamespace(stream=0, tensor=tensor)
     monkeypatch.setattr(torch.version, "hip", "6.3" if board.vendor == "hip" else None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda ordinal: SimpleNamespace(cuda_stream=state.stream))
-    monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
-    monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: new(shape, dtype))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: state.stream, raising=False)
+    monkeypatch.setattr(torch, "empty", empty_anywhere)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda shape, _, dtype: new(shape, dtype))
     return state
 
@@ -111,6 +116,28 @@ def test_a_recognised_call_is_checked_as_a_first_one_is(board, fake, monkeypatch
             kernel(learning, y, out, 1.0, 1.0)
     with pytest.raises(ValueError, match="requires a gradient"):
         kernel(learning, y, out, 1.0, 1.0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
+def test_a_warm_call_does_not_slip_past_a_tracer(fake, monkeypatch, tracer):
+    kernel, general = rr.kernel(increment), count_general_calls(monkeypatch)
+    example, other = fake.tensor([1, 2]), fake.tensor([10, 20])
+    compiled = kernel.compile(example)
+
+    def warm_up():
+        for _ in range(3):
+            kernel(example), compiled(example)
+
+    warm_up()
+    assert len(general) == 2
+    result = tracer(kernel, example)(other)
+    rr.synchronize()
+    assert result.tolist() == [11, 21]
+
+    warm_up()
+    with pytest.raises(TypeError, match="for a constant"):
+        tracer(lambda x: compiled(example), other)
 
 
 def test_a_warm_kernel_is_traced_inline_when_another_calls_it(board, fake):
