@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rocroller import frontend
 from rocroller.compiler import cache, files, saved, targets
-from rocroller.compiler.arguments import Arguments, Grid, Part, Spec, grid_of
+from rocroller.compiler.arguments import Arguments, Part, Spec, grid_of
 from rocroller.compiler.lowering import Lowering, first_broken
 from rocroller.compiler.traces import Bound, Mismatch
 from rocroller.compiler.warm import WarmCalls
@@ -42,7 +42,7 @@ class Compiled:
     def __init__(self, contents: saved.Contents) -> None:
         self._contents = contents
         self._parameters, self._trace, self._lowering, self._grid, _ = contents
-        self._warm = WarmCalls(self._call if self._grid is None else self._call_on_grid)
+        self._warm = WarmCalls(self._call)
 
     def __repr__(self) -> str:
         return f"<rocroller kernel {self.name}, compiled for {self.target}>"
@@ -154,20 +154,21 @@ class Compiled:
     # Running
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._grid is None:
-            return self._enter(*args, **kwargs)
-        return self._enter(self._grid, *args, **kwargs)
+        return self._enter(args if self._grid is None else (self._grid, *args), kwargs)
 
     def __getitem__(self, grid: int | tuple[int, ...]) -> Callable[..., Any]:
         """An explicit launch on a grid other than the one that it was compiled with."""
         if self._grid is None:
             raise self._refusal(Mismatch("there is no grid"))
-        return functools.partial(self._enter, grid_of(grid))
+        return functools.partial(self._launch, grid_of(grid))
 
-    def _enter(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _launch(self, /, *grid_and_args: Any, **kwargs: Any) -> Any:
+        return self._enter(grid_and_args, kwargs)
+
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
-            return _modules["torch"].compiler.disable(self._warm.entry)(*args, **kwargs)  # torch's graph breaks here
-        return self._warm.entry(*args, **kwargs)
+            return _modules["torch"].compiler.disable(self._warm.entry)(args, kwargs)  # torch's graph breaks here
+        return self._warm.entry(args, kwargs)
 
     __iter__ = None  # else Python would iterate by indexing, for ever
 
@@ -199,10 +200,8 @@ class Compiled:
             for each in executable.dispatches(values)
         ]
 
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call_on_grid(None, *args, **kwargs)
-
-    def _call_on_grid(self, grid: Grid | None, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        grid, args = (None, args) if self._grid is None else (args[0], args[1:])
         if frontend.is_tracing():
             cause = f"The compiled kernel {self.name} is called inside another kernel."
             raise TraceError.at(cause, fix="call the kernel that it was compiled from")

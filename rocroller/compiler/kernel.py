@@ -62,7 +62,7 @@ class Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
             return self._in_torch_graph(args, kwargs, None)
-        return self._plain.entry(*args, **kwargs)
+        return self._plain.entry(args, kwargs)
 
     def __getitem__(self, grid: int | tuple[int, ...]) -> KernelOnGrid:
         """An explicit launch of this many programs, in up to three dimensions."""
@@ -135,18 +135,18 @@ class Kernel:
         return call_kernel(self._ticket, args, kwargs, grid)
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None) -> Any:
-        return self._plain.entry(*args, **kwargs) if grid is None else self._on_grid.entry(grid, *args, **kwargs)
+        return self._plain.entry(args, kwargs) if grid is None else self._on_grid.entry((grid, *args), kwargs)
 
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if frontend.is_tracing():
             return self.function(*args, **kwargs)
         return self._run(self._plain, args, kwargs, None)
 
-    def _call_on_grid(self, grid: Grid, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_on_grid(self, grid_and_args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if frontend.is_tracing():
             cause = f"Kernel {self.__name__} is launched on a grid inside another kernel."
             raise TraceError.at(cause, fix="launch it from ordinary Python, or call it without a grid")
-        return self._run(self._on_grid, args, kwargs, grid)
+        return self._run(self._on_grid, grid_and_args[1:], kwargs, grid_and_args[0])
 
     def _run(self, warm: WarmCalls, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None) -> Any:
         if "torch" in _modules:
@@ -194,7 +194,7 @@ class KernelOnGrid:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
             return self.kernel._in_torch_graph(args, kwargs, self.grid)
-        return self.kernel._on_grid.entry(self.grid, *args, **kwargs)
+        return self.kernel._on_grid.entry((self.grid, *args), kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel.__getitem__, (self.kernel, self.grid)

@@ -44,7 +44,7 @@ class _Reader(Source):
         self.places = self._unpack(args, "args"), self._unpack(kwargs, "kwargs")
 
     def _decline_if(self, condition: str) -> None:
-        self.lines.append(f"if {condition}: return otherwise(*args, **kwargs)")
+        self.lines.append(f"if {condition}: return otherwise(args, kwargs)")
 
     def _note(self, notes: dict[str, Hashable], source: str, local: str, value: Any) -> None:
         notes[source] = eval(source, self.names, {local: value})
@@ -103,7 +103,7 @@ class _Reader(Source):
             "for run in runs:",
             f"    result = run({', '.join(self.leaves)})",
             "    if result is not DECLINED: return result",
-            "return general(*args, **kwargs)",
+            "return general(args, kwargs)",
         ]
 
 
@@ -135,9 +135,9 @@ class _Form:
 
 
 class WarmCalls:
-    """Call `entry` in place of the general path."""
+    """Call `entry` in place of the general path. It takes a tuple and a dict, which are slow to spread again."""
 
-    def __init__(self, general: Callable[..., Any]) -> None:
+    def __init__(self, general: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
         self.entry = self._general = general
         self._forms: dict[Hashable, _Form] = {}
         self._lock = threading.Lock()
@@ -189,7 +189,7 @@ class WarmCalls:
             form = self._forms[identity] = _Form(framework)
             reader.names.update(form=form, memo=form.memo, otherwise=self.entry, general=self._general)
             reader.names.update(DECLINED=DECLINED, NOTHING=_NOTHING)
-            self.entry = reader.function("front(*args, **kwargs)", body)
+            self.entry = reader.function("front(args, kwargs)", body)
             _in_use.add(self)
         return self._forms[identity]
 

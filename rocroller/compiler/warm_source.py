@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -48,6 +49,7 @@ from rocroller.runtime.views import View
 type Prepare = Callable[[tuple[Any, ...]], Callable[..., Any] | None]
 
 DECLINED = object()
+_ALIGNMENTS = 2, 4, 8, 16
 _COMPARISONS = {"negative": "<", "zero": "=="}
 
 
@@ -140,9 +142,9 @@ class Specialisation(Source):
         if unchanged:
             self._each.lines.append(f"if not {self.constant(unchanged)}(): return DECLINED")
         self._read_arrays()
-        for guard in guards:
-            self._require(guard.condition)
-        self._require_sound_arrays(guards)
+        for condition in self._require_alignment([guard.condition for guard in guards]):
+            self._require(condition)
+        self._require_distinct_elements()
         self.lines += ["if pages or undelivered: deliver()", f"stream = {self._framework.stream}"]
         self._allocate()
         for buffer in self._executable.device_only:
@@ -191,13 +193,19 @@ class Specialisation(Source):
         test = self._each.test(condition)
         writer.lines.append(f"if not {test}: return {refusal}")
 
-    def _require_sound_arrays(self, guards: Sequence[Guard]) -> None:
-        """What the general path refuses, and no guard covers."""
-        conditions = {guard.condition for guard in guards}
+    def _require_alignment(self, conditions: Sequence[Index]) -> list[Index]:
+        """One test for all the arrays of an alignment, which is at least an element's. Gives the other conditions."""
+        rest, by_size = dict.fromkeys(conditions, True), defaultdict(list)
         for buffer in self._call.operands:
             assert buffer.address is not None
-            if conditions.isdisjoint(zero(buffer.address % size) for size in (16, 8) if size >= buffer.dtype.itemsize):
-                self._require(zero(buffer.address % buffer.dtype.itemsize))
+            asked = [size for size in _ALIGNMENTS if rest.pop(zero(buffer.address % size), False)]
+            by_size[max([*asked, buffer.dtype.itemsize])].append(_address(buffer))
+        tests = [f"({' | '.join(addresses)}) & {size - 1}" for size, addresses in by_size.items() if size > 1]
+        self._each.lines += [f"if {test}: return DECLINED" for test in tests]
+        return list(rest)
+
+    def _require_distinct_elements(self) -> None:
+        """As the general path does of what is written. No guard covers it."""
         for buffer in self._trace.written:
             layout = f"{self._spelled(buffer.shape)}, {self._spelled(buffer.strides)}"
             view = f"View(0, {layout}, {self.constant(buffer.dtype)})"
