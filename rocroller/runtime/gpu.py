@@ -116,7 +116,7 @@ class Gpu(ABC):
         self.ended_loans: list[object] = []
         self._loaded: dict[Any, Loaded] = {}
         self._in_use: deque[tuple[Any, object]] = deque()
-        self._in_graphs: list[object] = []
+        self._in_graphs: dict[bytes, bytes] = {}
         self._lock = threading.RLock()
 
     # What differs between the drivers
@@ -224,6 +224,15 @@ class Gpu(ABC):
         if nbytes:
             self.call(self.calls.upload, address, host_address, nbytes, stream)
 
+    def send(self, address: int, data: bytes, stream: int) -> None:
+        """An upload that nobody waits for. A graph may repeat it at any later time, so graphs share equal bytes."""
+        is_captured = stream != DEFAULT_STREAM and int(self.call(self.calls.capture_status, stream))
+        if is_captured:
+            data = self._in_graphs.setdefault(data, data)
+        self.upload(address, np.frombuffer(data, np.uint8).ctypes.data, len(data), stream)
+        if not is_captured:
+            self.keep_alive(data, stream)
+
     def download(self, host_address: int, address: int, nbytes: int, stream: int = DEFAULT_STREAM) -> None:
         if nbytes:
             self.call(self.calls.download, host_address, address, nbytes, stream)
@@ -268,11 +277,8 @@ class Gpu(ABC):
                 self.call(self.calls.destroy_event, event)
 
     def keep_alive(self, owner: object, stream: int) -> None:
-        if stream != DEFAULT_STREAM and int(self.call(self.calls.capture_status, stream)):
-            self._in_graphs.append(owner)  # a graph may do that work again at any later time
-        else:
-            self.release_finished()
-            self.hold(owner, stream)
+        self.release_finished()
+        self.hold(owner, stream)
 
     def hold(self, owner: object, stream: int) -> None:
         """Hold an object until the stream's present work is done: its allocator knows nothing of that work."""

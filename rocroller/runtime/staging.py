@@ -47,8 +47,8 @@ def _share_elements(a: View, b: View) -> bool:
 
 
 def _in_scratch(view: View) -> View:
-    """The same strides, on new memory of the host."""
-    scratch = np.empty(_span(view), np.uint8)
+    """The same strides, on new zeros of the host, so that copies of equal elements are equal bytes."""
+    scratch = np.zeros(_span(view), np.uint8)
     return view._replace(
         address=scratch.ctypes.data + view.address - view.reach()[0], gpu=None, owner=scratch, writable=True
     )
@@ -124,13 +124,11 @@ class Staging[Key]:
                 source = _in_scratch(copy)
                 distinct = tuple(slice(None if stride else 1) for stride in copy.strides)
                 source.ndarray()[distinct] = original.ndarray()[distinct]
-            elif not is_awaited:
-                source = _in_scratch(copy)
-                ctypes.memmove(source.reach()[0], original.reach()[0], _span(copy))
             sent[copy.reach()] = source
-            gpu.upload(copy.reach()[0], source.reach()[0], _span(copy), stream)
-        if not is_awaited:
-            gpu.keep_alive(sent, stream)
+            if is_awaited:
+                gpu.upload(copy.reach()[0], source.reach()[0], _span(copy), stream)
+            else:
+                gpu.send(copy.reach()[0], bytes((ctypes.c_char * _span(copy)).from_address(source.reach()[0])), stream)
 
     def write_back(self, key: Key, gpu: Gpu, address: int, stream: int) -> None:
         _read(gpu, self.place(key, address), self._originals[key], stream)

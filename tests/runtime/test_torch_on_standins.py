@@ -1,5 +1,6 @@
 """The calls that torch's GPU tensors get, with tensors that only claim to be on a stand-in GPU."""
 
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -84,6 +85,29 @@ def test_a_captured_host_array_goes_as_it_was_at_the_call(board, fake, step, in_
     for work in graph:
         work()
     assert result.tolist() == [1, 2 + step, 3 + 2 * step]
+
+
+@pytest.mark.parametrize("step", [1, 100], ids=["dense", "sparse"])
+def test_graphs_share_their_copies_of_a_host_array(board, fake, step):
+    table, x = np.arange(step << 16, dtype=np.int32)[::step], fake.tensor([1, 2], torch.int32)
+    kernel, fake.stream = rr.kernel(lambda x: table[x]), SIDE
+
+    def captured():
+        board.graphs[SIDE] = []
+        return kernel(x), board.graphs.pop(SIDE)
+
+    captured()
+    tracemalloc.start()
+    graphs = [captured() for _ in range(8)]
+    ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/rocroller/runtime/staging.py")])
+    tracemalloc.stop()
+    table += 1
+    graphs.append(captured())
+    for _, graph in graphs:
+        for work in graph:
+            work()
+    assert [result.tolist() for result, _ in graphs] == [[step, 2 * step]] * 8 + [[step + 1, 2 * step + 1]]
+    assert sum(each.size for each in ours.traces) < table.nbytes
 
 
 def test_a_recognised_call_is_checked_as_a_first_one_is(board, fake, monkeypatch):
