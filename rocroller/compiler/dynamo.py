@@ -6,11 +6,16 @@ import sys
 from typing import Any
 
 from rocroller.compiler.arguments import Grid
-from rocroller.compiler.kernel import BY_TICKET
+from rocroller.compiler.kernel import BY_TICKET, Kernel
+
+_compiler = sys.modules["torch"].compiler
+_dispatch = _compiler.disable(
+    Kernel._dispatch
+)  # where a graph breaks at a call, torch would go on to trace our own code
 
 
 def call_kernel(ticket: str, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None) -> Any:
-    return BY_TICKET[ticket]._dispatch(tuple(args), dict(kwargs), None if grid is None else tuple(grid))
+    return _dispatch(BY_TICKET[ticket], tuple(args), dict(kwargs), None if grid is None else tuple(grid))
 
 
-sys.modules["torch"].compiler.allow_in_graph(call_kernel)
+_compiler.allow_in_graph(call_kernel)

@@ -15,7 +15,7 @@ from rocroller.compiler import cache
 from rocroller.compiler.arguments import NUMBER_TYPES, Arguments, Grid, spec
 from rocroller.compiler.traces import Bound, Trace
 from rocroller.frontend import trees
-from rocroller.ir.errors import TraceError, describe
+from rocroller.ir.errors import GuardError, TraceError, describe
 from rocroller.ir.expr import evaluate, free_variables
 from rocroller.ir.nodes import Buffer, Role
 from rocroller.runtime.frameworks import framework_of, is_torch_recording, refuse_gradient
@@ -151,14 +151,36 @@ class _Operator:
     def _run(self, *inputs: Any) -> Any:
         given = dict(zip(self.inputs, inputs, strict=True))
         leaves = [given.get(place, other) for place, other in enumerate(self._others)]
+        call, trace = _filled(self._form, leaves), self._trace
+        if trace.captures or (trace.unchanged and not trace.unchanged()):
+            self._require_same_outline(call, inputs)
         with self._torch.no_grad():
-            returned = trees.leaves_of(self._kernel._dispatch(*_filled(self._form, leaves)))
+            returned = trees.leaves_of(self._kernel._dispatch(*call))
         return _packed([returned[place] for place in self.results.values()])
+
+    def _require_same_outline(self, call: Any, inputs: Iterable[Any]) -> None:
+        """torch does not guard what the function reads from Python, and the rest of its graph relies on the outline."""
+        trace, _, values = self._kernel._traces.find(Arguments(self._kernel._parameters, *call))
+        if _outline(trace, values) != _outline(self._trace, self.values_for(inputs)):
+            changed = f"A global or closure cell of kernel {self._kernel.__name__} has changed"
+            cause = f"{changed} what it returns or writes, since torch recorded its graph."
+            raise GuardError.at(cause, fix="pass that value as an argument, or call `torch.compiler.reset()`")
 
     def _fake(self, *inputs: Any) -> Any:
         values, like = self.values_for(inputs), next(x for x in inputs if isinstance(x, self._torch.Tensor))
         shapes = {buffer: [_evaluated(size, values) for size in buffer.shape] for buffer in self.results}
         return _packed([like.new_empty(shapes[b], dtype=getattr(self._torch, b.dtype.name)) for b in self.results])
+
+
+def _outline(trace: Trace, values: dict[str, Any]) -> Any:
+    """All that a graph knows of a call. It is text, in which a NaN equals itself."""
+
+    def known(leaf: Any) -> Any:
+        if not isinstance(leaf, Buffer):
+            return evaluate(leaf, values)
+        return (leaf.dtype, [evaluate(size, values) for size in leaf.shape]) if leaf.role is Role.RESULT else leaf.name
+
+    return repr(trees.map_leaves(known, trace.result)), {buffer.name for buffer in trace.written}
 
 
 def _schema_type(number: Any) -> str | None:

@@ -211,6 +211,22 @@ def test_compiled_code_runs_between_torchs_graphs(tensor):
     assert torch.compile(model, backend="aot_eager")(x).tolist() == [0, 0, pytest.approx((x[2].item() * 2 + 1) * 3)]
 
 
+def test_a_changed_global_takes_effect_in_a_graph_unless_the_graph_relies_on_it(tensor):
+    settings, x = {"factor": 2.0, "length": 2}, tensor(5)
+    kernel = rr.kernel(lambda x: x[: settings["length"]] * settings["factor"])
+    compiled = torch.compile(lambda x: kernel(x).mean(), fullgraph=True, backend="aot_eager")
+    for settings["factor"] in (2.0, 3.0):
+        torch.testing.assert_close(compiled(x), x[:2].mean() * settings["factor"])
+    settings["length"] = 3
+    with pytest.raises(rr.GuardError, match="since torch recorded"):
+        compiled(x)
+
+
+def test_an_argument_that_a_graph_cannot_hold_only_breaks_the_graph(tensor):
+    kernel, x = rr.kernel(lambda x, function: function(x)), tensor(3)
+    torch.testing.assert_close(torch.compile(lambda x: kernel(x * 2, np.exp), backend="aot_eager")(x), (x * 2).exp())
+
+
 def test_a_dtype_may_be_torchs(tensor):
     x = tensor(3)
     assert torch.equal(rr.kernel(lambda x, dtype: x.astype(dtype))(x, torch.bfloat16), x.bfloat16())
