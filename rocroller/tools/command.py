@@ -11,7 +11,7 @@ import runpy
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from rocroller import __version__, emulator
 from rocroller.compiler import cache, files
 from rocroller.compiler.arguments import Arguments, Spec, spec
 from rocroller.compiler.kernel import Kernel, kernel
+from rocroller.frontend import trees
 from rocroller.ir import dtypes
 from rocroller.ir.errors import DeviceError, Error
 from rocroller.runtime import devices
@@ -29,6 +30,7 @@ from rocroller.tools.sandbox import Sandbox, agree
 from rocroller.tools.tuning import tune
 
 _ARRAY, _SCALAR = re.compile(r"(\w+)\[(.*)\]"), re.compile(r"(\w+)\((.*)\)")
+_WORD, _KEYWORD = re.compile(r"[^\W\d][\w-]*"), re.compile(r"([^\W\d]\w*)=(.*)")
 _VIEWS_OF_A_PASS = ("ir", "dot", "yaml")
 _VIEWS = ("explain", "assembly", *_VIEWS_OF_A_PASS, "c_header")
 _ROWS_CHECKED, _TIMED_CALLS = 64, 20
@@ -59,10 +61,12 @@ def _argument(text: str) -> Any:
             if not np.ndim(number := dtypes.BY_NAME[scalar[1]].type(_literal(scalar[2]))):
                 return number
         raise _Failure(f"{text} is not one number of that type.\nInstead, write {_ARGUMENTS}.")
+    if _literal(text) == text and not _WORD.fullmatch(text):
+        raise _Failure(f"{text} is not an argument.\nInstead, write {_ARGUMENTS}.")
     return _literal(text)
 
 
-def _with_data(args: Sequence[Any]) -> list[Any]:
+def _with_data[Tree](tree: Tree) -> Tree:
     """Normal floats; and integers that are 0 or 1, which most kernels can use as indices."""
     rng = np.random.default_rng(0)
 
@@ -70,30 +74,33 @@ def _with_data(args: Sequence[Any]) -> list[Any]:
         values = rng.standard_normal(shape, np.float32) if dtype in dtypes.FLOATS else rng.integers(0, 2, shape)
         return np.asarray(values).astype(dtype)
 
-    return [filled(arg.shape, arg.dtype) if isinstance(arg, Spec) else arg for arg in args]
+    return cast("Tree", trees.map_leaves(lambda x: filled(x.shape, x.dtype) if isinstance(x, Spec) else x, tree))
 
 
 def _options(flags: argparse.Namespace) -> dict[str, Any]:
     return {name: _literal(value) for name, _, value in (option.partition("=") for option in flags.option)}
 
 
-def _subject(flags: argparse.Namespace) -> tuple[Any, list[Any]]:
-    """The kernel, on its grid if it has one; or a code object's bytes and kernel's name. Then the arguments."""
+def _subject(flags: argparse.Namespace) -> tuple[Any, list[Any], dict[str, Any]]:
+    """The kernel, on its grid if it has one; or a code object's bytes and kernel's name. Then its arguments."""
     path, colon, name = flags.kernel.rpartition(":")
     if not colon:
         raise _Failure(f"Name a kernel as FILE:NAME, not as {flags.kernel!r}.")
-    args = [_argument(text) for text in flags.args]
+    args = [_argument(text) for text in flags.args if not _KEYWORD.fullmatch(text)]
+    kwargs = {named[1]: _argument(named[2]) for named in map(_KEYWORD.fullmatch, flags.args) if named}
     if not path.endswith(".py"):
         if "workgroup" not in flags or flags.grid is None or flags.workgroup is None:
             needs = "A code object can be checked or profiled, and needs --grid and --workgroup."
             raise _Failure(f"{needs} {path} is taken for one, since its name does not end in .py.")
-        return (files.read(path), name), args
+        if kwargs:
+            raise _Failure("A code object takes its arguments by position only.")
+        return (files.read(path), name), args, kwargs
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
     found = runpy.run_path(path, run_name="rocroller_kernels").get(name)
     if not callable(found):
         raise _Failure(f"{path} defines no kernel {name!r}.")
     configured = (found if isinstance(found, Kernel) else kernel(found)).configure(**_options(flags))
-    return configured if flags.grid is None else configured[flags.grid], args
+    return configured if flags.grid is None else configured[flags.grid], args, kwargs
 
 
 def _info(flags: argparse.Namespace) -> None:
@@ -114,8 +121,8 @@ def _info(flags: argparse.Namespace) -> None:
 def _compile(flags: argparse.Namespace) -> None:
     if flags.after and flags.show not in _VIEWS_OF_A_PASS:
         raise _Failure(f"--after needs --show with one of {', '.join(_VIEWS_OF_A_PASS)}.")
-    subject, args = _subject(flags)
-    compiled = subject.compile(*args, target=flags.target)
+    subject, args, kwargs = _subject(flags)
+    compiled = subject.compile(*args, target=flags.target, **kwargs)
     if flags.output:
         compiled.save(flags.output)
     if flags.code_object:
@@ -125,37 +132,38 @@ def _compile(flags: argparse.Namespace) -> None:
 
 
 def _check(flags: argparse.Namespace) -> None:
-    subject, args = _subject(flags)
-    args = _with_data(args)
+    subject, args, kwargs = _subject(flags)
+    args, kwargs = _with_data((args, kwargs))
     if isinstance(subject, tuple):
         emulator.run(subject[0], subject[1], flags.grid, flags.workgroup, args, flags.dynamic_lds)
         print("The emulator finds nothing wrong.")
         return
     device = devices.requested() or devices.default()
     named = subject if isinstance(subject, Kernel) else subject.kernel
-    sandbox = Sandbox(Arguments(named._parameters, tuple(args), {}, None), device)
+    sandbox = Sandbox(Arguments(named._parameters, tuple(args), kwargs, None), device)
     if not agree(sandbox.outcome(subject.reference), sandbox.outcome(subject)):
         raise _Failure(f"The results on {device.name} differ from the reference's.")
     print(f"The results on {device.name} match the reference's.")
 
 
 def _profile(flags: argparse.Namespace) -> None:
-    subject, args = _subject(flags)
+    subject, args, kwargs = _subject(flags)
     if isinstance(subject, tuple):
         blanks = [emulator.Blank(int(np.prod(x.shape)) * x.dtype.itemsize) if isinstance(x, Spec) else x for x in args]
         code_object, name = subject
         report = emulator.profile(code_object, name, flags.grid, flags.workgroup, blanks, flags.dynamic_lds)
     else:
-        report = profile(subject, *args, target=flags.target)
+        report = profile(subject, *args, target=flags.target, **kwargs)
     print(report)
     if flags.html:
         report.html(flags.html)
 
 
 def _tune(flags: argparse.Namespace) -> None:
-    subject, args = _subject(flags)
-    is_timed = isinstance(devices.requested() or devices.default(), Gpu)
-    print(tune(subject, *(_with_data(args) if is_timed else args)).tuning)
+    subject, args, kwargs = _subject(flags)
+    if isinstance(devices.requested() or devices.default(), Gpu):
+        args, kwargs = _with_data((args, kwargs))
+    print(tune(subject, *args, **kwargs).tuning)
 
 
 def _cache(flags: argparse.Namespace) -> None:
@@ -205,6 +213,7 @@ def _selftest(flags: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rocroller", description="Compile, check, profile and tune GPU kernels.")
+    parser.add_argument("--version", action="version", version=f"rocroller {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
 
     def command(run: Callable[[argparse.Namespace], None], summary: str, takes: str = "") -> Any:
@@ -215,7 +224,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--option", action="append", default=[], metavar="NAME=VALUE", help="of rr.Config")
         if "kernel" in takes:
             sub.add_argument("kernel", metavar="FILE:NAME", help=takes)
-            sub.add_argument("args", nargs="*", help=_ARGUMENTS)
+            sub.add_argument("args", nargs="*", help=f"{_ARGUMENTS}; NAME= before any makes it a keyword")
             sub.add_argument("--grid", type=_literal, help="of an explicit launch, such as 4 or 4,2")
         if "code object" in takes:
             sub.add_argument("--workgroup", type=_literal, help="of a code object's launch")

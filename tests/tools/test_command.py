@@ -43,6 +43,14 @@ def test_check_compares_with_the_reference(run, tmp_path):
     assert "differ" in run("check", "impure.py:f", "int64[9]", status=1)
 
 
+def test_an_argument_may_be_a_keyword(run, tmp_path):
+    (tmp_path / "k.py").write_text("def f(x, *, y, mode):\n    return {'sum': x + y}[mode]\n")
+    for name, text in {"compile": "GPU kernels", "check": "match", "profile": "model", "tune": "chosen"}.items():
+        assert text in run(name, "k.py:f", "float32[9]", "y=float32[9]", "mode=sum")
+    for slip in ("4x4", "float32[9,"):
+        assert f"{slip} is not an argument" in run("check", "k.py:f", slip, status=1)
+
+
 def test_anyones_code_object_is_checked_and_profiled(run, tmp_path):
     (tmp_path / "fill.hsaco").write_bytes(llvm.compile_opencl(FILL, "gfx942"))
     launch = "--grid", "1", "--workgroup", "64"
