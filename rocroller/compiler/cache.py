@@ -28,7 +28,7 @@ _OUR_FILE = re.compile(rf"[0-9a-f]{{64}}-[0-9a-f]{{16}}(\.[0-9a-f]{{16}}{re.esca
 def folder() -> str | None:
     """None where the cache is turned off."""
     if (named := os.environ.get("ROCROLLER_CACHE_DIR")) is not None:
-        return named or None
+        return os.path.expanduser(named) or None
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rocroller")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -15,13 +15,17 @@ from rocroller.compiler.arguments import Arguments, Part, Spec, grid_of
 from rocroller.compiler.lowering import Lowering, first_broken
 from rocroller.compiler.traces import Bound, Mismatch
 from rocroller.compiler.warm import WarmCalls
-from rocroller.ir.errors import Error, FileError, GuardError, TraceError, describe
-from rocroller.ir.nodes import Program
+from rocroller.ir.errors import CodeObjectError, Error, FileError, GuardError, TraceError, describe
+from rocroller.ir.facts import Guard
+from rocroller.ir.nodes import Program, Shape
 from rocroller.ir.plan import KernelInfo
 from rocroller.runtime.call import Call, host_workspace, refuse_unwritable
-from rocroller.runtime.views import misaligned
+from rocroller.runtime.views import contiguous_strides, misaligned
 
 _TRACED = "trace"  # names the program before any pass
+_CALL_THE_KERNEL = "call the kernel itself"
+_HUGE_AND_ODD = 300001  # too long for a tile or a row in registers, and no multiple of a vector
+_BYTES = bytes, bytearray
 _modules = sys.modules
 
 
@@ -147,6 +151,11 @@ class Compiled:
     def with_code_object(self, code_object: bytes) -> Compiled:
         """The same launches of other code: the edited PTX, or what LLVM assembles and links of the edited assembly."""
         old = self._lowering
+        if targets.is_amd(old.target) and not (isinstance(code_object, _BYTES) and code_object.startswith(b"\x7fELF")):
+            tools = f"`llvm-mc --triple=amdgcn-amd-amdhsa --mcpu={self.target} --filetype=obj` and `ld.lld -shared`"
+            raise CodeObjectError.at("AMD's code object is bytes of an ELF file.", fix=f"give the text to {tools}")
+        if not isinstance(code_object, _BYTES):
+            raise CodeObjectError.at("NVIDIA's code object is bytes of PTX.", fix="pass `text.encode()`")
         kernels = targets.replacements(old.target, old.code_object, code_object, old.code.kernels)
         edited = Lowering(old.request, old.code._replace(kernels=kernels), bytes(code_object))
         return Compiled(self._contents._replace(lowering=edited))
@@ -221,13 +230,40 @@ class Compiled:
         if isinstance(bound, Mismatch):
             raise self._refusal(bound)
         if guard := first_broken(self._lowering.required, bound.values):
-            raise self._refusal(Mismatch(guard.reason, guard.line))
+            raise self._refusal(Mismatch(guard.reason, guard.line), *self._advice(guard, bound))
         return bound
 
-    def _refusal(self, mismatch: Mismatch) -> Error:
+    def _advice(self, guard: Guard, bound: Bound) -> tuple[str, str]:
+        """How the arrays that break a guard differ from the examples, and what to do other than compile for them."""
+        names, example = {variable.key for variable in guard.condition.free}, self._lowering.request.values
+        facts, fix = "", _CALL_THE_KERNEL
+        for buffer, operand in bound.operands.items():
+            view, (shape, strides) = (
+                operand.view,
+                [_evaluated(part, example) for part in (buffer.shape, buffer.strides)],
+            )
+            has_odd_strides = (view.strides, strides) != (contiguous_strides(view.shape), contiguous_strides(shape))
+            if repr(buffer.address) in names:
+                fix = "pass a copy"
+            elif has_odd_strides and not names.isdisjoint(map(repr, buffer.strides)):
+                facts += f" {operand.label} has strides {view.strides}, and the example had {strides}."
+                fix = "pass a copy that is laid out as the example was"
+            elif not names.isdisjoint(map(repr, (*buffer.shape, *buffer.strides))):
+                facts += f" {operand.label} has shape {view.shape}, and the example had {shape}."
+                is_general = all(size >= _HUGE_AND_ODD and size % 2 for size in shape)
+                if guard not in self._trace.guards and not is_general:  # the compiler's own, which it can do without
+                    general = f"rr.spec({(_HUGE_AND_ODD,) * len(shape)}, rr.{buffer.dtype})"
+                    fix = f"for huge and odd sizes, as in `{general}`, whose code takes the most"
+        return facts, fix
+
+    def _refusal(self, mismatch: Mismatch, facts: str = "", fix: str = _CALL_THE_KERNEL) -> Error:
         where = f" (at {mismatch.line})" if mismatch.line else ""
         cause = f"Kernel {self.name} was compiled on an assumption that this call breaks: {mismatch.reason}{where}."
-        return GuardError.at(cause, fix="compile it for these arguments, or call the kernel itself")
+        return GuardError.at(cause + facts, fix=f"compile it for these arguments, or {fix}")
+
+
+def _evaluated(variables: Shape, values: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(values[repr(variable)] for variable in variables)
 
 
 def _parse(data: bytes, source: str) -> Compiled:

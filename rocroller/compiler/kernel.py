@@ -99,7 +99,8 @@ class Kernel:
         if owner is self and self.__module__ != "__main__":
             return str(self.function.__qualname__)
         is_hidden = isinstance(owner, Kernel) and owner.function is self.function
-        return Kernel, (owner._nameable if is_hidden else self.function, self.config, self.backward)
+        function = owner._nameable if is_hidden else self.function
+        return Kernel, (function, self.config, self.backward), self.tuning and {"tuning": self.tuning}
 
     @functools.cached_property
     def _nameable(self) -> Callable[..., Any]:

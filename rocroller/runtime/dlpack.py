@@ -77,6 +77,10 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
     return managed.tensor, managed.flags
 
 
+def carries(dtype: dtypes.DType) -> bool:
+    return dtype in _CODE_OF
+
+
 def device_of(gpu: Gpu | None) -> tuple[int, int]:
     return (_CPU, 0) if gpu is None else (_TYPE_OF_VENDOR[gpu.vendor], gpu.ordinal)
 
@@ -110,7 +114,7 @@ def read(array: Any, label: str) -> View:
 
 def write(view: View, max_version: tuple[int, int] | None, is_copy: bool = False) -> Any:
     """A capsule for the view. NumPy makes it, so its deleter is C code; we then correct the type and the device."""
-    if view.dtype not in _CODE_OF:
+    if not carries(view.dtype):
         cause = f"DLPack packs {view.dtype}, and this array holds one element a byte."
         raise BufferError(describe(cause, fix="have the kernel assign to `rr.packed` bytes, or use `np.asarray`"))
     bits = view.ndarray().view(dtypes.UNSIGNED_OF_SIZE[view.dtype.itemsize])

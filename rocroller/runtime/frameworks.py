@@ -156,6 +156,9 @@ class _Foreign(Framework):
         if self._is_immutable and isinstance(array, sys.modules["jax"].core.Tracer):
             cause = f"{label} is being traced by JAX, as under `jax.jit` or `jax.grad`, so it has no memory."
             raise TypeError(describe(cause, fix="call the kernel outside, or through `jax.pure_callback`"))
+        if self._is_immutable and array.dtype in dtypes.SUPPORTED and not dlpack.carries(array.dtype):
+            cause = f"{label} has dtype {array.dtype}, which JAX cannot share one element to a byte."
+            raise TypeError(describe(cause, fix="pass `np.asarray` of it, or bytes for `rr.packed`"))
         view = dlpack.read(array, label)
         return view._replace(writable=False) if self._is_immutable else view
 
@@ -239,7 +242,8 @@ class _Torch(Framework):
         if array.dtype not in self._dtypes:
             raise unsupported_dtype(label, array.dtype)
         if not (array.is_cuda or array.is_cpu):
-            raise DeviceError.at(f"{label} is on {array.device}, where kernels cannot run.")
+            fix = "move it to a GPU or the CPU, or compile with `rr.spec(x.shape, x.dtype)`"
+            raise DeviceError.at(f"{label} is on {array.device}, where kernels cannot run.", fix=fix)
         if array.layout is not torch.strided or array.is_nested or array.is_neg():
             cause = f"{label} is not a plain strided tensor."
             raise TypeError(describe(cause, fix="pass `.to_dense()` of a sparse tensor, or `.resolve_neg()` of a view"))

@@ -95,7 +95,8 @@ def view_of_ndarray(array: dtypes.Array, label: str = "The array") -> View:
         raise TypeError(describe(f"{label} has dtype {dtype.str}, whose byte order is not the machine's.", fix=fix))
     if not array.flags.aligned:
         raise misaligned(label, size)
-    strides = tuple([stride // size for stride in array.strides])
+    # NumPy gives an empty array zero strides, which would put it in a class of its own.
+    strides = tuple([stride // size for stride in array.strides]) if array.size else contiguous_strides(array.shape)
     return View(array.__array_interface__["data"][0], array.shape, strides, dtype, None, array.flags.writeable, array)
 
 

@@ -166,6 +166,12 @@ def test_the_oldest_entries_go_when_the_limit_is_reached_and_other_files_stay(fo
     assert (folder / "ab" / "notes.txt").exists()
 
 
+def test_a_named_folder_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("ROCROLLER_CACHE_DIR", "~/kernels")  # as from a file of settings, which no shell expands
+    assert cache.folder() == str(tmp_path / "kernels")
+
+
 def test_the_default_folder_is_private_and_an_empty_name_turns_the_cache_off(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("ROCROLLER_CACHE_DIR", "")

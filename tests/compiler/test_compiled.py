@@ -40,6 +40,23 @@ def test_a_broken_guard_names_the_sizes_and_not_their_formula():
         compiled.launches(rr.spec((4096, 4096), rr.float16))
 
 
+def test_the_example_that_a_refusal_suggests_gives_code_that_takes_the_call():
+    kernel, x = rr.kernel(lambda x: x.sum(1)), floats(3, 101)
+    with pytest.raises(rr.GuardError, match=r"x has shape \(3, 101\), and the example had \(4, 8\)") as refusal:
+        kernel.compile(floats(4, 8), target="gfx942")(x)
+    suggested = eval(re.search(r"`(rr\.spec.*)`", str(refusal.value))[1])
+    assert_array_equal(kernel.compile(suggested, target="gfx942")(x), x.sum(1))
+
+
+def test_a_view_that_is_refused_is_told_to_be_copied_and_an_empty_array_is_taken():
+    compiled, x = rr.kernel(increment).compile(rr.spec(300001, rr.float32), target="gfx942"), floats(9)
+    for view in (x[1:], x[::2]):
+        with pytest.raises(rr.GuardError, match="or pass a copy"):
+            compiled(view)
+        assert_array_equal(compiled(view.copy()), view + 1)
+    assert compiled(np.ones(0, np.float32)).shape == (0,)
+
+
 def test_an_amd_target_runs_on_its_own_emulator_when_none_is_named():
     assert_array_equal(rr.kernel(increment).compile(floats(3), target="gfx950")(floats(3)), floats(3) + 1)
 
@@ -163,6 +180,7 @@ def test_assembly_can_be_edited_and_run():
         "has no kernel": rr.kernel(saxpby).compile(x, y, out, 1, 1, target="gfx942").code_object,
         "other arguments": rr.kernel(lambda x: -x).compile(x, target="gfx942").code_object,
         "is bytes": compiled.assembly,
+        "llvm-mc": compiled.assembly.encode(),
     }
     for reason, other in others.items():
         with pytest.raises(rr.CodeObjectError, match=reason):

@@ -94,6 +94,8 @@ with pytest.raises(ValueError, match="destination is read-only"):
     rr.kernel(assign)(x, y)
 with pytest.raises(TypeError, match="x is being traced by JAX"):
     jax.jit(rr.kernel(increment))(x)
+with pytest.raises(TypeError, match="x has dtype int4"):
+    rr.kernel(increment)(x.astype(jax.numpy.int4))
 assert (jax.jit(lambda x: jax.pure_callback(rr.kernel(increment), x, x))(x) == x + 1).all()
 """
     subprocess.run([sys.executable, "-c", source], cwd=Path(__file__).parents[2], check=True)

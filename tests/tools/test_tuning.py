@@ -1,6 +1,7 @@
 """`rr.tune`, by the cycle model and by a stand-in GPU's clock, on which a workgroup takes a microsecond."""
 
 import os
+import pickle
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,12 @@ def test_the_model_finds_a_product_no_slower_than_the_default_and_says_that_it_i
     assert len(tuned.tuning.trials) > 5
     assert rr.profile(tuned, *args).cycles == tuned.tuning.best.cost <= rr.profile(kernel, *args).cycles
     assert tuned.config.stages == 2
+
+
+def test_a_tuned_kernel_pickles_with_what_was_tried():
+    with rr.device("emulator:gfx942"):
+        tuned = rr.tune(rr.kernel(increment, **FIXED), rr.spec(4096, np.float32))
+    assert pickle.loads(pickle.dumps(tuned)).tuning == tuned.tuning
 
 
 def test_arguments_are_untouched_even_where_the_kernel_works_in_place(gpu):
