@@ -62,7 +62,7 @@ class Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
             return self._in_torch_graph(args, kwargs, None)
-        return self._plain.entry(*args, **kwargs)
+        return self._plain.entry(args, kwargs)
 
     def __getitem__(self, grid: int | tuple[int, ...]) -> KernelOnGrid:
         """An explicit launch of this many programs, in up to three dimensions."""
@@ -74,8 +74,8 @@ class Kernel:
 
     __iter__ = None  # else Python would iterate by indexing, for ever
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, name, _Method(self))
 
     def __repr__(self) -> str:
         return f"<rocroller kernel {self.__name__}>"
@@ -99,7 +99,8 @@ class Kernel:
         if owner is self and self.__module__ != "__main__":
             return str(self.function.__qualname__)
         is_hidden = isinstance(owner, Kernel) and owner.function is self.function
-        return Kernel, (owner._nameable if is_hidden else self.function, self.config, self.backward)
+        function = owner._nameable if is_hidden else self.function
+        return Kernel, (function, self.config, self.backward), self.tuning and {"tuning": self.tuning}
 
     @functools.cached_property
     def _nameable(self) -> Callable[..., Any]:
@@ -135,18 +136,18 @@ class Kernel:
         return call_kernel(self._ticket, args, kwargs, grid)
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None) -> Any:
-        return self._plain.entry(*args, **kwargs) if grid is None else self._on_grid.entry(grid, *args, **kwargs)
+        return self._plain.entry(args, kwargs) if grid is None else self._on_grid.entry((grid, *args), kwargs)
 
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if frontend.is_tracing():
             return self.function(*args, **kwargs)
         return self._run(self._plain, args, kwargs, None)
 
-    def _call_on_grid(self, grid: Grid, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_on_grid(self, grid_and_args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if frontend.is_tracing():
             cause = f"Kernel {self.__name__} is launched on a grid inside another kernel."
             raise TraceError.at(cause, fix="launch it from ordinary Python, or call it without a grid")
-        return self._run(self._on_grid, args, kwargs, grid)
+        return self._run(self._on_grid, grid_and_args[1:], kwargs, grid_and_args[0])
 
     def _run(self, warm: WarmCalls, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None) -> Any:
         if "torch" in _modules:
@@ -164,6 +165,16 @@ class Kernel:
         result = trace.run(code, call)
         warm.learn(arguments, trace, code, call, code.guards, trace.unchanged)
         return result
+
+
+class _Method:
+    """A kernel in a class's body. Given a `__get__` of its own, torch 2.11 would bind an instance's kernels too."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.__wrapped__ = kernel
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self.__wrapped__ if instance is None else MethodType(self.__wrapped__, instance)
 
 
 def _found_by_name(function: Callable[..., Any]) -> Any:
@@ -184,7 +195,7 @@ class KernelOnGrid:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
             return self.kernel._in_torch_graph(args, kwargs, self.grid)
-        return self.kernel._on_grid.entry(self.grid, *args, **kwargs)
+        return self.kernel._on_grid.entry((self.grid, *args), kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel.__getitem__, (self.kernel, self.grid)

@@ -15,10 +15,10 @@ from rocroller.compiler import cache
 from rocroller.compiler.arguments import NUMBER_TYPES, Arguments, Grid, spec
 from rocroller.compiler.traces import Bound, Trace
 from rocroller.frontend import trees
-from rocroller.ir.errors import TraceError, describe
+from rocroller.ir.errors import GuardError, TraceError, describe
 from rocroller.ir.expr import evaluate, free_variables
 from rocroller.ir.nodes import Buffer, Role
-from rocroller.runtime.frameworks import framework_of
+from rocroller.runtime.frameworks import framework_of, is_torch_recording, refuse_gradient
 
 if TYPE_CHECKING:
     from rocroller.compiler.kernel import Kernel
@@ -42,7 +42,7 @@ class TorchCall:
         """What makes the call, if torch must know of it."""
         if self.kernel.backward and self.torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors):
             return self._with_gradients
-        is_recorded = self.tensors and self.torch._C._get_dispatch_mode(self.torch._C._TorchDispatchModeKey.PROXY)
+        is_recorded = self.tensors and is_torch_recording()
         is_fake = any(map(self.torch._subclasses.fake_tensor.is_fake, self.tensors))
         return self._as_operator if is_recorded or is_fake else None
 
@@ -81,8 +81,8 @@ class TorchCall:
         operator = _Operator(self.kernel, trace, values, self._form, self.leaves, self.torch)
         inputs = [self.leaves[place] for place in operator.inputs]
         for symbol, value in zip(operator.inputs.values(), inputs, strict=True):
-            if isinstance(symbol, Buffer) and (framework := framework_of(value)):
-                framework.admit(value, f"Argument {symbol.label}")
+            if isinstance(symbol, Buffer):
+                refuse_gradient(value, f"Argument {symbol.label}")
         symbolic = operator.values_for(inputs)
         for guard in trace.guards:
             bool(_evaluated(guard.condition, symbolic))  # which makes it one of torch's own
@@ -151,14 +151,36 @@ class _Operator:
     def _run(self, *inputs: Any) -> Any:
         given = dict(zip(self.inputs, inputs, strict=True))
         leaves = [given.get(place, other) for place, other in enumerate(self._others)]
+        call, trace = _filled(self._form, leaves), self._trace
+        if trace.captures or (trace.unchanged and not trace.unchanged()):
+            self._require_same_outline(call, inputs)
         with self._torch.no_grad():
-            returned = trees.leaves_of(self._kernel._dispatch(*_filled(self._form, leaves)))
+            returned = trees.leaves_of(self._kernel._dispatch(*call))
         return _packed([returned[place] for place in self.results.values()])
+
+    def _require_same_outline(self, call: Any, inputs: Iterable[Any]) -> None:
+        """torch does not guard what the function reads from Python, and the rest of its graph relies on the outline."""
+        trace, _, values = self._kernel._traces.find(Arguments(self._kernel._parameters, *call))
+        if _outline(trace, values) != _outline(self._trace, self.values_for(inputs)):
+            changed = f"A global or closure cell of kernel {self._kernel.__name__} has changed"
+            cause = f"{changed} what it returns or writes, since torch recorded its graph."
+            raise GuardError.at(cause, fix="pass that value as an argument, or call `torch.compiler.reset()`")
 
     def _fake(self, *inputs: Any) -> Any:
         values, like = self.values_for(inputs), next(x for x in inputs if isinstance(x, self._torch.Tensor))
         shapes = {buffer: [_evaluated(size, values) for size in buffer.shape] for buffer in self.results}
         return _packed([like.new_empty(shapes[b], dtype=getattr(self._torch, b.dtype.name)) for b in self.results])
+
+
+def _outline(trace: Trace, values: dict[str, Any]) -> Any:
+    """All that a graph knows of a call. It is text, in which a NaN equals itself."""
+
+    def known(leaf: Any) -> Any:
+        if not isinstance(leaf, Buffer):
+            return evaluate(leaf, values)
+        return (leaf.dtype, [evaluate(size, values) for size in leaf.shape]) if leaf.role is Role.RESULT else leaf.name
+
+    return repr(trees.map_leaves(known, trace.result)), {buffer.name for buffer in trace.written}
 
 
 def _schema_type(number: Any) -> str | None:

@@ -1,15 +1,18 @@
 """The calls that torch's GPU tensors get, with tensors that only claim to be on a stand-in GPU."""
 
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import rocroller as rr
+from tests.compiler.test_torch import TRACERS
 from tests.runtime.kernels import count_general_calls, gather, increment, saxpby, staged
 from tests.runtime.standins.board import Allocation, aligned_bytes
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("torch._dynamo")  # before the stand-in, or it would take this torch for another kind
 SIDE = 0x7000
 
 
@@ -31,14 +34,17 @@ def fake(board, monkeypatch):
         board.allocations[memory.ctypes.data] = Allocation(0, memory)
         return torch.from_numpy(memory).view(dtype).reshape(shape).as_subclass(OnGpu)
 
+    def empty_anywhere(*shape, device=None, **options):
+        return new(*shape, **options) if str(device) == "cuda:0" else empty(*shape, device=device, **options)
+
     def tensor(values, dtype=torch.float32):
         return new((len(values),), dtype).copy_(torch.tensor(values))
 
     state = SimpleNamespace(stream=0, tensor=tensor)
     monkeypatch.setattr(torch.version, "hip", "6.3" if board.vendor == "hip" else None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda ordinal: SimpleNamespace(cuda_stream=state.stream))
-    monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
-    monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: new(shape, dtype))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: state.stream, raising=False)
+    monkeypatch.setattr(torch, "empty", empty_anywhere)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda shape, _, dtype: new(shape, dtype))
     return state
 
@@ -81,6 +87,29 @@ def test_a_captured_host_array_goes_as_it_was_at_the_call(board, fake, step, in_
     assert result.tolist() == [1, 2 + step, 3 + 2 * step]
 
 
+@pytest.mark.parametrize("step", [1, 100], ids=["dense", "sparse"])
+def test_graphs_share_their_copies_of_a_host_array(board, fake, step):
+    table, x = np.arange(step << 16, dtype=np.int32)[::step], fake.tensor([1, 2], torch.int32)
+    kernel, fake.stream = rr.kernel(lambda x: table[x]), SIDE
+
+    def captured():
+        board.graphs[SIDE] = []
+        return kernel(x), board.graphs.pop(SIDE)
+
+    captured()
+    tracemalloc.start()
+    graphs = [captured() for _ in range(8)]
+    ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/rocroller/runtime/staging.py")])
+    tracemalloc.stop()
+    table += 1
+    graphs.append(captured())
+    for _, graph in graphs:
+        for work in graph:
+            work()
+    assert [result.tolist() for result, _ in graphs] == [[step, 2 * step]] * 8 + [[step + 1, 2 * step + 1]]
+    assert sum(each.size for each in ours.traces) < table.nbytes
+
+
 def test_a_recognised_call_is_checked_as_a_first_one_is(board, fake, monkeypatch):
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -111,6 +140,28 @@ def test_a_recognised_call_is_checked_as_a_first_one_is(board, fake, monkeypatch
             kernel(learning, y, out, 1.0, 1.0)
     with pytest.raises(ValueError, match="requires a gradient"):
         kernel(learning, y, out, 1.0, 1.0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
+def test_a_warm_call_does_not_slip_past_a_tracer(fake, monkeypatch, tracer):
+    kernel, general = rr.kernel(increment), count_general_calls(monkeypatch)
+    example, other = fake.tensor([1, 2]), fake.tensor([10, 20])
+    compiled = kernel.compile(example)
+
+    def warm_up():
+        for _ in range(3):
+            kernel(example), compiled(example)
+
+    warm_up()
+    assert len(general) == 2
+    result = tracer(kernel, example)(other)
+    rr.synchronize()
+    assert result.tolist() == [11, 21]
+
+    warm_up()
+    with pytest.raises(TypeError, match="for a constant"):
+        tracer(lambda x: compiled(example), other)
 
 
 def test_a_warm_kernel_is_traced_inline_when_another_calls_it(board, fake):
