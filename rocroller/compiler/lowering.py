@@ -145,13 +145,9 @@ os.register_at_fork(after_in_child=_resume_collecting)  # the thread that was co
 
 def _complete(request: Request, context: Context, tiled: Program) -> Lowering:
     """The last pass and the back end, which take most of the time."""
-    from rocroller.passes.pipeline import PIPELINE
+    from rocroller.passes import pipeline
 
-    lowered = PIPELINE[-1](tiled, context)
-    if _verifies():
-        from rocroller.ir.verify import verify
-
-        verify(lowered, context.facts.values, PIPELINE[-1].__name__)
+    lowered = pipeline.lower(tiled, context, verify=_verifies(), first=-1)
     for kernel in kernels_of(lowered):
         if (size := sum(map(_bytes_of, kernel.attrs["launch"].arguments))) > MOST_ARGUMENT_BYTES:
             context.can_shrink = False

@@ -257,7 +257,7 @@ class Dependencies:
             for name, member in () if is_installed(base) else list(vars(base).items()):
                 if hasattr(type(member), "__get__") and (name in self._names or name.startswith("__")):
                     self._check(f"{self._constant(base)}.__dict__[{name!r}]", member)
-                    if isinstance(member, (FunctionType, *_DESCRIPTORS)):
+                    if isinstance(member, (FunctionType, *_DESCRIPTORS)) or hasattr(member, "__wrapped__"):
                         self._object(member, place._replace(can_replace=False))
 
     def _function(self, function: FunctionType, place: _Place) -> Any:

@@ -65,10 +65,12 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
 )
 
 
-def lower(program: Program, context: Context, until: str | None = None, verify: bool = False) -> Program:
-    """Run every pass, or stop after the last one of a name. `verify` checks the program after each."""
+def lower(
+    program: Program, context: Context, until: str | None = None, verify: bool = False, first: int = 0
+) -> Program:
+    """Run the passes from a place on, or stop after the last of a name. `verify` checks the program after each."""
     names = [step.__name__ for step in PIPELINE]
-    for step in PIPELINE[: len(names) - names[::-1].index(until) if until else None]:
+    for step in PIPELINE[first : len(names) - names[::-1].index(until) if until else None]:
         program = step(program, context)
         if verify:
             from rocroller.ir import verify as rules

@@ -16,6 +16,14 @@ from tests.frontend.tracing import assert_matches, emulated, evaluated, sample, 
 
 # Each has a function `f` whose result depends on VALUE, and then, after `---`, a statement that changes it to NEW.
 PLACES = """
+== global of a kernel in a class
+S = VALUE
+class Layers:
+    @rr.kernel
+    def scaled(self, x): return x * S
+layers = Layers()
+def f(x): return layers.scaled(x)
+--- S = NEW
 == global
 S = VALUE
 def f(x): return x * S
