@@ -164,12 +164,13 @@ class _Workgroup(Evaluator):
                 raise CompilerBug(f"{node.line}: waits for what was never started.")
             signal.is_seen = True
 
-    def _bulk_load(self, node: Node, active: Array, to: Array, signal: Array, rows: Array, *first: Array) -> None:
+    def _bulk_load(self, node: Node, active: Array, to: Array, signal: Array, *numbers: Array) -> None:
+        rows, panels, *first = numbers
         if self.truth(active):
             self.signals[int(signal[0])].flip(1, by_copy=True)
             box = self.box(node.attrs["array"], node.attrs["arrangement"], [int(at[0]) for at in first])
             arrangement = node.attrs["arrangement"]
-            copied = (slice(None),) * arrangement.order[1] + (slice(rows[0]),)
+            copied = (slice(panels[0] * arrangement.span), slice(rows[0]))[:: -1 if arrangement.order[0] else 1]
             self.shared.flat.view(box.dtype)[self.offsets(arrangement, to, box.dtype)[copied]] = box[copied]
 
     def _bulk_store(self, node: Node, source: Array, *first: Array) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rocroller.ir.dtypes import BY_NAME
-from rocroller.ir.loop_costs import best_product_tile, best_sharing
+from rocroller.ir.loop_costs import best_product_tile, best_sharing, pairing_pays
 
 
 def division_shift(divisor: int) -> int:
@@ -44,8 +44,9 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "and": (lambda *conditions: functools.reduce(operator.and_, conditions), " and "),
     "division_multiplier": (division_multiplier, "division_multiplier({}, {})"),
     "division_shift": (division_shift, "division_shift({})"),
-    "best_product_tile": (best_product_tile, f"best_product_tile({', '.join(['{}'] * 17)})"),
-    "best_sharing": (best_sharing, f"best_sharing({', '.join(['{}'] * 14)})"),
+    "best_product_tile": (best_product_tile, f"best_product_tile({', '.join(['{}'] * 19)})"),
+    "best_sharing": (best_sharing, f"best_sharing({', '.join(['{}'] * 15)})"),
+    "pairing_pays": (pairing_pays, f"pairing_pays({', '.join(['{}'] * 14)})"),
     "clip": (lambda x, least, most: min(max(x, least), most), "min(max({}, {}), {})"),
     "bit_length": (lambda x: int(x).bit_length(), "int({}).bit_length()"),
     # Python's operators and conversions, on numbers of any type
@@ -85,6 +86,7 @@ NAMESPACE: dict[str, Any] = {
     "division_multiplier": division_multiplier,
     "division_shift": division_shift,
     "best_product_tile": best_product_tile,
+    "pairing_pays": pairing_pays,
     "best_sharing": best_sharing,
     **{f"as_{name}": dtype.type for name, dtype in BY_NAME.items()},
 }

@@ -43,6 +43,7 @@ _UNCOMMON_FACTOR, _UNCOMMON_CYCLES = 1.015, 200  # another tile means another co
 _ENGINE_ENDS, _ENGINE_RESTART, _ENGINE_SECOND_KERNEL, _ENGINE_PER_TILE = 4600, 4100, 1100, 250
 _ENGINE_PER_BYTE, _ENGINE_SHORTEST_TRIP, _ENGINE_MEMORY_SHARPNESS = 0.028, 280, 3.6
 _ENGINE_SPEEDUP = 1.45  # over the rate at which lanes load
+_PAIR_MEETINGS, _POWER_BOUND = 1750, 300_000
 _ENGINE_DEEP_BYTES = 48 << 10  # a larger trip leaves room for too few stages
 _WIDE, _NARROWNESS = 128, 0.18  # with fewer columns, shared memory holds a group instruction back
 
@@ -51,6 +52,7 @@ class Trip(NamedTuple):
     multiplying: int  # cycles
     loaded: int  # bytes
     summed: int  # bytes that it carries
+    spared: int = 0  # of the loaded bytes, by an engine that fetches once what two workgroups need
 
 
 class Chip(NamedTuple):
@@ -131,16 +133,35 @@ def _times(tiles: int, trips: int, trip: Trip, is_separable: int, chip: Chip, le
 def _engine_times(tiles: int, trips: int, trip: Trip, is_separable: int, chip: Chip, least: float) -> dict[int, float]:
     """Workgroups stay for tile after tile, unless some share trips. EVEN never wins: its sharers load nothing alike."""
     (rounds, rest), own = divmod(tiles, chip.units), _ENGINE_PER_TILE + _ENGINE_PER_BYTE * trip.summed
-    each = max(trip.multiplying, trip.loaded / (_ENGINE_SPEEDUP * chip.load_rate), _ENGINE_SHORTEST_TRIP)
+    each = _engine_trip_time(trip, trip.loaded, chip)
 
     def launch(working: float) -> float:
         return _ENGINE_ENDS + _longer(working, least, _ENGINE_MEMORY_SHARPNESS)
 
-    times = {0: launch((rounds + bool(rest)) * (own + trips * each))}
+    times = {
+        0: launch(_cdiv(tiles, chip.units) * (own + trips * each) - max(_pairing_gain(tiles, trips, trip, chip), 0))
+    }
     for plan, parts in _cuts(rest, trips, chip):
         making = launch(rounds * (_ENGINE_RESTART + own + trips * each) + own + _cdiv(trips, parts) * each)
         times[plan] = making + _ENGINE_SECOND_KERNEL + _adding_time(rest * parts, rest, trip, is_separable, chip)
     return times
+
+
+def _engine_trip_time(trip: Trip, fetched: int, chip: Chip) -> float:
+    return max(trip.multiplying, fetched / (_ENGINE_SPEEDUP * chip.load_rate), _ENGINE_SHORTEST_TRIP)
+
+
+def _pairing_gain(tiles: int, trips: int, trip: Trip, chip: Chip) -> float:
+    alone, paired = (_engine_trip_time(trip, trip.loaded - saved, chip) for saved in (0, trip.spared))
+    return _cdiv(tiles, chip.units) * trips * (alone - paired) - _PAIR_MEETINGS
+
+
+@lru_cache(maxsize=1024)
+def pairing_pays(tiles: int, trips: int, multiplying: int, loaded: int, summed: int, spared: int, *numbers: int) -> int:
+    """Whether two workgroups should share what both load: where loads hold them back, or the chip's power does."""
+    trip, chip = Trip(multiplying, loaded, summed, spared), Chip(*numbers)
+    is_long = tiles * trips * multiplying >= _POWER_BOUND * chip.units
+    return int(is_long or _pairing_gain(tiles, trips, trip, chip) > 0)
 
 
 def _cuts(tiles: int, trips: int, chip: Chip) -> list[tuple[int, int]]:
@@ -156,10 +177,10 @@ def _adding_time(partials: int, tiles: int, trip: Trip, is_separable: int, chip:
 
 @lru_cache(maxsize=1024)
 def best_sharing(
-    tiles: int, trips: int, multiplying: int, loaded: int, summed: int, is_separable: int, *chip: int
+    tiles: int, trips: int, multiplying: int, loaded: int, summed: int, spared: int, is_separable: int, *chip: int
 ) -> int:
     """The fastest plan. `is_separable` says whether a tile's sums can be added up in pieces."""
-    times = _times(tiles, trips, Trip(multiplying, loaded, summed), is_separable, Chip(*chip))
+    times = _times(tiles, trips, Trip(multiplying, loaded, summed, spared), is_separable, Chip(*chip))
     return min(times, key=times.__getitem__)
 
 
@@ -188,10 +209,12 @@ def _suits(rows: int, columns: int, m: int, n: int, step: int, column_step: int,
 
 
 def product_times(
-    m: int, n: int, k: int, batches: int, itemsize: int, largest: int, step: int, column_step: int, may_share: int,
-    *numbers: int,
+    m: int, n: int, k: int, batches: int, itemsize: int, a_lines: int, b_lines: int,
+    largest: int, step: int, column_step: int, may_share: int, *numbers: int,
 ) -> dict[int, float]:  # fmt: skip
-    """By the place that `tile_at` takes, for the tiles within sight of the fastest. `largest` bounds a tile's area."""
+    """By the place that `tile_at` takes, for the tiles within sight of the fastest.
+
+    Each line's worth of an operand touches so many cache lines. `largest` bounds a tile's area."""
     chip, found, fastest = Chip(*numbers), {}, inf
     if batches > 1 and min(m, n) < step:  # many small products, of which several share a compute unit
         chip = chip._replace(has_engine=0)
@@ -201,7 +224,7 @@ def product_times(
     least = moved / chip.memory_rate + (0 if chip.has_engine else _ENDS)
     for place in range(len(TILES) * len(ROW_BYTES)):
         rows, columns, depth = tile_at(place, itemsize)
-        loaded = (rows + columns) * depth * itemsize
+        loaded = (rows * a_lines + columns * b_lines) * depth * itemsize
         if (
             rows * columns > largest
             or depth > deepest(rows, columns, itemsize, chip.has_engine)
@@ -213,7 +236,9 @@ def product_times(
         if chip.has_engine:
             own = columns // 2 if _is_halved(rows, step) else columns
             cycles += int(cycles * _NARROWNESS * max(_WIDE / own - 1, 0))
-        trip = Trip(cycles, loaded, rows * columns * max(itemsize, 4))
+        row = depth * itemsize
+        spared = 0 if _cdiv(m, rows) % 2 else min(columns * b_lines * row // 2, loaded - (rows + columns) * row)
+        trip = Trip(cycles, loaded, rows * columns * max(itemsize, 4), spared)
         each = cycles if chip.has_engine else _trip_time(trip, chip)
         working, loading = (tiles * trips * x / chip.units for x in (each, loaded / chip.load_rate))
         strain = _STRAIN * (working + loading)

@@ -257,8 +257,9 @@ CLUSTER_BARRIER = _declare("cluster_barrier", Effect.WRITES, "orders_global")
 GROUP_MMA = _declare("group_mma", Effect.WRITES, "scheme piece arrangements in_place")
 # Begins or ends the life of those at these addresses. One copy flips each of the first kind, and all waves the second.
 SIGNALS = _declare("signals", Effect.WRITES, "of_copies of_waves is_opening")
-# (active, to, signal, rows, *int32 index). Fewer rows than the box's are those of the TensorMap `edge`, and leave the
-# others unspecified. One that `is_common` is the same in workgroups 2n and 2n + 1, of an even number.
+# (active, to, signal, rows, panels, *int32 index): what lies past those is unspecified. Fewer rows than the box's are
+# those of the TensorMap `edge`.
+# One that `is_common` is the same in workgroups 2n and 2n + 1, of an even number.
 BULK_LOAD = _declare("bulk_load", Effect.WRITES, "buffer array arrangement is_common")
 BULK_STORE = _declare("bulk_store", Effect.WRITES, "buffer array arrangement")  # (from, *int32 index)
 RAISE_SIGNAL = _declare("raise_signal", Effect.WRITES)  # (signal, active): once for each wave

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 
 from rocroller.ir import ops
 from rocroller.ir.layouts import Arrangement
@@ -19,7 +19,6 @@ OPERATIONS = frozenset({ops.GROUP_MMA, ops.BULK_LOAD, ops.BULK_STORE})
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _UNIT = 16  # bytes: what a matrix descriptor counts in
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # nothing else orders the units' accesses after plain ones
-_PAIR_MEETS = "barrier.cluster.arrive.relaxed.aligned;", "barrier.cluster.wait.aligned;"
 _REGISTERS_AT_LAUNCH, _PRODUCERS_KEEP, _OTHERS_GET = 168, 40, 232  # of each lane, in three groups
 
 
@@ -117,17 +116,30 @@ class AsynchronousPrinter(KernelPrinter):
     # Copies
 
     def _signals(self, node: Node) -> None:
-        form = "mbarrier.init.shared.b64 {}, {};" if node.attrs["is_opening"] else "mbarrier.inval.shared.b64 {};"
-        signals = signal_counts(node, self.launch.workgroup // WAVE * (1 + self.is_paired)).items()
-        if self.is_paired and not node.attrs["is_opening"]:  # they must outlive the other workgroup's last release
+        is_opening = node.attrs["is_opening"]
+        if self.is_paired and not is_opening:  # they must outlive the other workgroup's last release
             self.lines += "barrier.cluster.arrive.aligned;", "barrier.cluster.wait.aligned;"
         if not self.is_producing:
+            form = "mbarrier.init.shared.b64 {}, {};" if is_opening else "mbarrier.inval.shared.b64 {};"
+            signals = signal_counts(node, self.launch.workgroup // WAVE * (1 + self.is_paired)).items()
             with self.one_thread():
                 self.lines += [form.format(f"[{self.shared}+{address}]", count) for address, count in signals]
-                self.lines += ["fence.proxy.async;"] * node.attrs["is_opening"]
-        if self.is_paired and node.attrs["is_opening"]:
-            self.lines += "fence.mbarrier_init.release.cluster;", *_PAIR_MEETS
-        elif self.producers and node.attrs["is_opening"]:  # hands them over
+                self.lines += ["fence.proxy.async;"] * is_opening
+        if self.producers and node in self.last_openings:
+            self.hand_over_signals()
+
+    @cached_property
+    def last_openings(self) -> set[Node]:
+        """Of each loop's rings."""
+        uses = [node for node in self.region.walk() if node.op in (ops.SIGNALS, ops.BULK_LOAD)]
+        return {node for node, later in pairwise(uses) if node.op is ops.SIGNALS and later.op is ops.BULK_LOAD}
+
+    def hand_over_signals(self) -> None:
+        """To the producer, and in a pair to the other workgroup."""
+        if self.is_paired:
+            arrive = "fence.mbarrier_init.release.cluster;", "barrier.cluster.arrive.relaxed.aligned;"
+            self.lines += *arrive, "barrier.cluster.wait.aligned;"
+        else:
             with self.first_warp():
                 self.lines.append(f"barrier.sync 1, {2 * WAVE};")
 
@@ -159,15 +171,21 @@ class AsynchronousPrinter(KernelPrinter):
         copy = f"cp.async.bulk.tensor.{len(array.box)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         is_common = self.is_paired and node.attrs["is_common"]
         with self.one_thread(node.args[0]):
-            signal, rows, size = self.in_shared(node.args[2]), self.of(node.args[3]), self.new("b32")
-            row_bytes = node.attrs["arrangement"].size // array.box[1] * array.buffer.dtype.itemsize
-            self.lines.append(f"mul.lo.u32 {size}, {rows}, {row_bytes};")
-            self.lines.append(f"mbarrier.arrive.expect_tx.shared.b64 _, [{signal}], {size};")
-            for panel, box in self.panels(node, self.map_of(node, rows), node.args[1], node.args[4:]):
+            signal, (rows, count), size = self.in_shared(node.args[2]), map(self.of, node.args[3:5]), self.new("b32")
+            self.lines += (
+                f"mul.lo.u32 {size}, {rows}, {array.box[0] * array.buffer.dtype.itemsize};",
+                f"mul.lo.u32 {size}, {size}, {count};",
+                f"mbarrier.arrive.expect_tx.shared.b64 _, [{signal}], {size};",
+            )
+            panels = self.panels(node, self.map_of(node, rows), node.args[1], node.args[5:])
+            for number, (panel, box) in enumerate(panels):
+                wanted, operands = self.new("pred"), f"{panel}, {box}, [{signal}]"
+                self.lines.append(f"setp.gt.u32 {wanted}, {count}, {number};")
                 if is_common:
-                    self.lines.append(f"@{self.has_turn} {copy}.multicast::cluster {panel}, {box}, [{signal}], 3;")
+                    self.lines.append(f"and.pred {wanted}, {wanted}, {self.has_turn};")
+                    self.lines.append(f"@{wanted} {copy}.multicast::cluster {operands}, 3;")
                 else:
-                    self.lines.append(f"{copy} {panel}, {box}, [{signal}];")
+                    self.lines.append(f"@{wanted} {copy} {operands};")
         if is_common:
             self.lines.append(f"not.pred {self.has_turn}, {self.has_turn};")
 

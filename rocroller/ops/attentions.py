@@ -51,7 +51,11 @@ class _Problem:
         return self._keys if self._lengths is None else np.clip(self._lengths[batch], 0, self._keys)
 
     def keys_seen(self, batch: Any, queries: Any) -> Any:
-        return np.clip(queries.stop + self._lead, 0, self.length(batch)) if self._causal else self.length(batch)
+        if not self._causal:
+            return self.length(batch)
+        if self._lengths is None and self._lead == 0:  # then tiles of keys end only where a copy engine's boxes do
+            return queries.stop
+        return np.clip(queries.stop + self._lead, 0, self.length(batch))
 
     def first_query(self, keys: Any) -> Any:
         return np.maximum(keys.start - self._lead, 0) if self._causal else 0

@@ -16,6 +16,7 @@ from rocroller.ir.nodes import Buffer, Node, Program
 from rocroller.ir.target import Target
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.context import Context
+from rocroller.passes.engine_loads import lines_in_row, suits_engine
 from rocroller.passes.narrow.plans import product_form
 from rocroller.passes.simplify import as_load
 
@@ -64,16 +65,6 @@ def tile_limits(product: Node, target: Target, itemsize: int, sums: int = 1) -> 
     return max(largest * 9 // 8, _SCALAR_AREA), step, step if _lies_across(product) else step // 2
 
 
-def suits_engine(products: Sequence[Node], target: Target) -> bool:
-    """Whether they look like products that a copy engine would feed to group instructions."""
-    types = {row.operands for row in target.group_instructions}
-    return bool(target.has_copy_engine and products) and all(
-        (product.args[0].dtype, product.args[1].dtype) in types
-        and all((load := as_load(x)) and not load.args and load.attrs["when"] == 1 for x in product.args[:2])
-        for product in products
-    )
-
-
 def product_tile(
     extents: Sequence[Index], batches: Index, products: Sequence[Node], count: int, context: Context
 ) -> tuple[int, int, int]:
@@ -84,7 +75,8 @@ def product_tile(
     may_share = int(count == 1 and context.config.stream_k != "off")
     known = [x if facts.is_host(x) else _LONG for x in (*extents, batches)]
     limits, chip = (largest if is_native else _SCALAR_AREA, *steps), target.chip(suits_engine(products, target))
-    plan = expr.call("best_product_tile", *known, itemsize, *limits, may_share, *chip)
+    lines = [lines_in_row(x, facts) if chip.has_engine else 1 for x in products[0].args[:2]]
+    plan = expr.call("best_product_tile", *known, itemsize, *lines, *limits, may_share, *chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same tile suits the product's sizes")
     *sides, depth = tile_at(choice, itemsize)

@@ -12,7 +12,8 @@ from rocroller.ir import expr, ops
 from rocroller.ir.expr import evaluate
 from rocroller.ir.loop_costs import product_times, tile_at
 from rocroller.ir.nodes import Node
-from rocroller.passes.tiling import suits_engine, tile_limits
+from rocroller.passes.engine_loads import suits_engine
+from rocroller.passes.tiling import tile_limits
 
 type Options = dict[str, Any]
 type Round = Callable[[Options], list[Options]]
@@ -55,5 +56,5 @@ def _product_tiles(product: Node, request: Request) -> list[tuple[int, int, int]
     target, (*batches, m, n) = request.target, (evaluate(size, request.values) for size in product.shape)
     k, itemsize = evaluate(product.args[0].shape[-1], request.values), product.args[0].dtype.itemsize
     limits, chip = tile_limits(product, target, itemsize), target.chip(suits_engine([product], target))
-    times = product_times(m, n, k, prod(batches), itemsize, *limits, 1, *chip)
+    times = product_times(m, n, k, prod(batches), itemsize, 1, 1, *limits, 1, *chip)
     return [tile_at(place, itemsize) for place in sorted(times, key=times.__getitem__)[:_TILES_TRIED]]

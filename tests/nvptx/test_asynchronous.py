@@ -73,8 +73,8 @@ def test_a_producer_warp_starts_all_the_copies_of_a_workgroup_that_is_alone(smal
 
 
 @pytest.mark.parametrize("rows", [128, 248, 192], ids=["a pair", "a pair that stays", "no pairs"])
-def test_neighbours_share_the_loads_of_rows_that_start_within_sectors(small_gpu, rows):
-    compiled = run_product(*operands(rows, 128, 520), tile=(64, 128, 64))
+def test_neighbours_share_the_loads_of_rows_that_straddle_cache_lines(small_gpu, rows):
+    compiled = run_product(*operands(rows, 128, 1032), tile=(64, 128, 64))
     assert ("multicast" in compiled.assembly) == (rows != 192)
 
 
@@ -86,6 +86,11 @@ def test_workgroups_stay_for_tiles_of_a_single_trip(small_gpu):
 def test_the_engine_fills_no_rows_with_zeros_that_the_product_does_not_sum(small_gpu, m, n, maps):
     compiled = run_product(*operands(m, n, 200), np.float32, tile=(64, 64, 64))
     assert compiled.assembly.count("prefetch.tensormap") == maps + (PUTS in compiled.assembly)
+
+
+def test_the_engine_fetches_no_panel_that_is_past_the_last_column(small_gpu):
+    a, b = operands(64, 200, 136)
+    assert FETCHES in run_product(a, np.asfortranarray(b), tile=(64, 192, 64)).assembly
 
 
 def test_lanes_copy_for_group_products_what_is_no_box(small_gpu):
@@ -170,6 +175,7 @@ def test_stream_k_opens_its_rings_again_for_each_share(small_gpu, mode):
 def test_causal_attention(small_gpu):
     q, k, v = (floats(1, 1, 200, 64, dtype=np.float16, seed=seed) / 4 for seed in range(3))
     scores = np.where(np.tri(200, dtype=bool), np.float64(q) @ k.mT / 8, -np.inf)
+    assert FETCHES in rr.ops.attention_forward.compile(q, k, v, causal=True).assembly
     assert_allclose(rr.ops.attention(q, k, v, causal=True), scipy.special.softmax(scores, -1) @ v, atol=2e-3)
 
 

@@ -63,10 +63,14 @@ def lower(node: Node, memory: MemoryLowering) -> None:
         places = ring.attrs["address"] + stage_offset(ring, attrs["trip"]), _signal(ring, attrs["trip"])
         array, edge = attrs["array"], attrs.get("edge", attrs["array"])
         is_edge = int("edge" in attrs) and expr.equal(attrs["index"][1], array.extents[1] - edge.box[1])
-        rows = expr.select(is_edge, edge.box[1], array.box[1])
-        args = value(attrs["when"], bool_), *(value(x, int32) for x in (*places, rows, *attrs["index"]))
+        rows, arrangement = expr.select(is_edge, edge.box[1], array.box[1]), ring.attrs["arrangement"]
+        panels = arrangement.shape[arrangement.order[0]] // arrangement.span
+        if "skips_panels" in attrs:
+            left = expr.cdiv(expr.maximum(array.extents[0] - attrs["index"][0], 1), arrangement.span)
+            panels = expr.minimum(panels, left)
+        args = value(attrs["when"], bool_), *(value(x, int32) for x in (*places, rows, panels, *attrs["index"]))
         kept = {name: attrs[name] for name in ("buffer", "array", "edge", "is_common") if name in attrs}
-        b.emit(ops.BULK_LOAD, args, **kept, arrangement=ring.attrs["arrangement"])
+        b.emit(ops.BULK_LOAD, args, **kept, arrangement=arrangement)
     else:
         stages = [(each, stage) for each in rings for stage in range(each.attrs["stages"])]
         of_copies, of_waves = (tuple(_signal(*stage, which) for stage in stages) for which in (_ARRIVED, _READ))

@@ -48,7 +48,7 @@ class _Feed:
         # A producer runs on until the rings are full, through any number of tiles. Otherwise a stage to spare lets
         # waves drift a trip apart, unless a product in the background holds it.
         self.ahead = 1 if job.rounds else self.stages - (bool(deferred) or self.stages > 2)
-        self.common = common_to_pairs(job, {copy: box[1:] for copy, box in boxes.items()})
+        self.common = common_to_pairs(job, {copy: box[2] for copy, box in boxes.items()})
         self.edges = {copy: _edge(job, copy, *box[:2]) for copy, box in boxes.items()}
         self.leader = next(iter(self.rings.values()))  # whose signals say that all the rings' stages have been read
 
@@ -116,8 +116,7 @@ class _Feed:
                 "index": index,
                 "is_common": copy in self.common,
             }
-            attrs |= {"edge": self.edges[copy]} if self.edges[copy] else {}
-            self.b.emit(ops.FETCH, (ring,), trip=trip, when=when, **attrs)
+            self.b.emit(ops.FETCH, (ring,), trip=trip, when=when, **attrs, **self.edges[copy])
 
 
 class _TrailingFeed(_Feed):
@@ -154,16 +153,21 @@ def _stages_if_staying(job: Pipeline, stage_bytes: int) -> int | None:
     return stages if stays and facts.holds(expr.all_of(needs), "a product's loop makes a trip or more") else None
 
 
-def _edge(job: Pipeline, copy: Node, arrangement: Arrangement, array: TensorMap) -> TensorMap | None:
-    """The array with a box of only the last tile's rows, where products need no zeros in the others.
+def _edge(job: Pipeline, copy: Node, arrangement: Arrangement, array: TensorMap) -> dict[str, Any]:
+    """What a FETCH may leave out, along the axis of an operand that products do not sum.
 
     The engine takes about five times as long to fill a row with zeros as to fetch it."""
     users, (span, rows, *others) = [node for node in job.body.walk() if copy in node.args], array.box
-    across = arrangement.order[1]
-    if not all(node.op is ops.DOT and node.args[1 - across] is not copy for node in users):
-        return None
-    is_ragged = job.context.facts.prefers(expr.less(0, array.extents[1] % rows), "the last tile of rows is not whole")
-    return array._replace(box=(span, (array.extents[1] - 1) % rows + 1, *others)) if is_ragged else None
+
+    def needs_no_zeros(axis: int) -> bool:
+        return all(node.op is ops.DOT and node.args[1 - axis] is not copy for node in users)
+
+    if needs_no_zeros(arrangement.order[0]):
+        return {"skips_panels": True}
+    is_ragged = expr.less(0, array.extents[1] % rows)
+    if needs_no_zeros(arrangement.order[1]) and job.context.facts.prefers(is_ragged, "the last tile is not whole"):
+        return {"edge": array._replace(box=(span, (array.extents[1] - 1) % rows + 1, *others))}
+    return {}
 
 
 def _box(job: Pipeline, copy: Node, load: Node) -> _Box | None:

@@ -16,13 +16,13 @@ from rocroller.ir.expr import Expr, Index, Var
 from rocroller.ir.nodes import Buffer, Node, Program, Region, Role, Shape, contiguous_strides, parameter
 from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.context import Context
+from rocroller.passes.engine_loads import fetched_bytes, suits_engine
 from rocroller.passes.grids import tile_bindings, tile_counts
 from rocroller.passes.loops import trip_of
 from rocroller.passes.simplify import drop_dead_nodes
 from rocroller.passes.stream_k.shares import Shares
 from rocroller.passes.stream_k.subtiles import Axis, Subtiles, separable_axes
 from rocroller.passes.stream_k.sums import SumLoop, find_sum_loop
-from rocroller.passes.tiling import suits_engine
 
 _PARTS_AT_ONCE = (2, 8, 32, 128)
 _ADDED_AT_ONCE = 8192  # elements of partial sums, by one workgroup
@@ -67,7 +67,9 @@ def _choose(grid: Node, found: SumLoop, context: Context) -> Shares | None:
     is_separable = bool(_separable(grid, found, context))
     products = [node for node in found.loop.regions[0].body if node.op is ops.DOT]
     chip = target.chip(suits_engine(products, target))._replace(units=units)
-    plan = expr.call("best_sharing", tiles, trips, *trip_of(found.loop, target), int(is_separable), *chip)
+    multiplying, loaded, summed, _ = trip_of(found.loop, target)
+    fetched, spared = fetched_bytes(found.loop, grid, facts) if chip.has_engine else (loaded, 0)
+    plan = expr.call("best_sharing", tiles, trips, multiplying, fetched, summed, spared, int(is_separable), *chip)
     choice = facts.example(plan)
     facts.prefers(expr.equal(plan, choice), "the same sharing of a sum's trips suits the sizes")
     if not choice:
