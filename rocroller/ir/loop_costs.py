@@ -205,7 +205,8 @@ def _suits(rows: int, columns: int, m: int, n: int, step: int, column_step: int,
         return False
     if columns < step:
         return n <= columns
-    return columns % (step if _is_halved(rows, step) else column_step) == 0
+    is_split = _is_halved(rows, step) or (rows == step == column_step and columns > 2 * step)
+    return columns % (column_step * (1 + is_split)) == 0
 
 
 def product_times(
