@@ -19,7 +19,7 @@ OPERATIONS = frozenset({ops.GROUP_MMA, ops.BULK_LOAD, ops.BULK_STORE})
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _UNIT = 16  # bytes: what a matrix descriptor counts in
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # nothing else orders the units' accesses after plain ones
-_REGISTERS_AT_LAUNCH, _PRODUCERS_KEEP, _OTHERS_GET = 168, 40, 232  # of each lane, in three groups
+_REGISTERS_AT_LAUNCH, _PRODUCERS_KEEP, _OTHERS_GET = 168, 24, 240  # of each lane, in three groups
 
 
 class AsynchronousPrinter(KernelPrinter):

@@ -93,6 +93,20 @@ def test_the_engine_fetches_no_panel_that_is_past_the_last_column(small_gpu):
     assert FETCHES in run_product(a, np.asfortranarray(b), tile=(64, 192, 64)).assembly
 
 
+@pytest.mark.parametrize("padding", [0, 8], ids=["the engine", "lanes"])
+def test_sums_that_fill_the_registers_are_not_squeezed_for_a_second_workgroup(padding):
+    kernel = rr.kernel(lambda a, b: (np.pad(a, ((0, 0), (8, 0))) if padding else a) @ b.T, tile=(128, 256, 16))
+    a, b = rr.spec((1024, 64 - padding), np.float16), rr.spec((1024, 64), np.float16)
+    assert ".minnctapersm 2" not in kernel.compile(a, b, target="sm_90").assembly
+
+
+def test_workgroups_stay_for_float8_in_scaled_blocks(small_gpu):
+    kernel = rr.kernel(lambda a, s, b: rr.block_scale(a, s, 128) @ b.T, tile=(128, 64, 128), stream_k="off")
+    (a, b), scales = operands(300, 56, 384, (E4M3, E4M3)), floats(300, 3, seed=2)
+    assert "tile after tile" in kernel.compile(a, scales, b).explain()
+    assert_array_equal(kernel(a, scales, b), np.float32(a) * scales.repeat(128, 1) @ np.float32(b).T)
+
+
 def test_lanes_copy_for_group_products_what_is_no_box(small_gpu):
     kernel = rr.kernel(lambda a, b: np.pad(a, ((1, 1), (8, 0))) @ b.T, tile=(128, 64, 64), stream_k="off")
     a, b = floats(140, 256, dtype=np.float16), floats(56, 264, dtype=np.float16, seed=1)

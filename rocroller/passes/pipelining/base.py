@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 from typing import Any
 
 from rocroller.ir import expr, ops
@@ -21,6 +22,7 @@ from rocroller.passes.pipelining.persistence import Rounds
 from rocroller.passes.simplify import as_load, count_uses
 
 _MOST_SUMS = 0.3  # of the registers, with which a second workgroup still fits
+_OTHER_REGISTERS = 32  # of a lane, at the least
 _RESERVED_BYTES = 3 << 10  # of shared memory, for alignment and a workgroup's small needs
 
 
@@ -94,6 +96,13 @@ class Pipeline:
 
     def _stays_shared(self, node: Node) -> bool:
         return "shared_bytes" in node.attrs and node not in self.cones
+
+    def fits_twice(self) -> bool:
+        """Whether two workgroups' registers hold their products' results, as a back end may then be told to ensure."""
+        results = sum(prod(node.sizes) for node in self.body.walk() if node.op is ops.DOT)
+        return bool(
+            2 * (results + _OTHER_REGISTERS * self.grid.attrs["workgroup"]) <= self.context.target.unit_registers
+        )
 
     def is_starved(self, workgroups: int) -> bool:
         return is_long(self.loop, self.context.facts) and self.is_alone(workgroups)

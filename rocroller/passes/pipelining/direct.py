@@ -22,7 +22,7 @@ def directly(job: Pipeline) -> bool:
     pieces = [(copy, number) for copy, count in counts.items() for number in range(count)]
     if not (stages := _stages(job, len(pieces) * piece_bytes)):
         return False
-    job.resident = 1 + (stages <= job.stages_that_fit(len(pieces) * piece_bytes, 2))
+    job.resident = 1 + (job.fits_twice() and stages <= job.stages_that_fit(len(pieces) * piece_bytes, 2))
     rings = {x: job.ring(x, x.attrs["arrangement"], stages, count * piece_bytes) for x, count in counts.items()}
     deferred = job.deferrable_products()
 

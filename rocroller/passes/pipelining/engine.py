@@ -57,7 +57,7 @@ class _Feed:
         gaps; or else one has it to itself."""
         job, asked = self.job, self.job.context.config.stages
         half, whole = (job.stages_that_fit(stage_bytes, workgroups) for workgroups in (2, 1))
-        is_shared = half >= 2 + bool(self.deferred) and not job.is_starved(2)
+        is_shared = half >= 2 + bool(self.deferred) and job.fits_twice() and not job.is_starved(2)
         may_stay = (self.deferred or job.sums_in_pieces) and (stage_bytes >= _LEAST_STAYING_BYTES or not is_shared)
         if may_stay and (stages := _stages_if_staying(job, stage_bytes)):
             job.rounds = Rounds(job.grid, job.context.target.compute_units, self.trips)
