@@ -48,8 +48,9 @@ def graphs_of(contenders: Mapping[str, Callable[[], object]]) -> dict[str, "torc
 
 
 def median_seconds(graphs: Mapping[str, "torch.cuda.CUDAGraph"]) -> dict[str, float]:
-    """Each one's median time for a call. They take turns, so all meet the same clocks."""
-    rounds = [{name: _replay(graph) for name, graph in graphs.items()} for _ in range(_ROUNDS)]
+    """Each one's median time for a call. They take turns, so all meet the same clocks. A turn is two replays, since
+    the first pays for writing back what the last contender left in the cache."""
+    rounds = [{name: [_replay(graph), _replay(graph)][1] for name, graph in graphs.items()} for _ in range(_ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in graphs}
 
 
