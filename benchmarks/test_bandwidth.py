@@ -59,12 +59,12 @@ def stream(kind, n, dtype):
     kernel, compiled = rr.kernel(ours), torch.compile(theirs, dynamic=False)
     result, exact = kernel(*args), theirs(*(x.double() for x in args))
     tolerance = exact.abs().max().item() * (1e-4 if dtype == torch.float32 else 2e-3)
-    assert (result - exact).abs().max().item() <= tolerance
     half = sum(x.nbytes for x in (*args, result)) // 2 // WHOLE_COPY * WHOLE_COPY
     source, spare = (random(BYTES, seed=seed).view(torch.uint8)[:half] for seed in (2, 3))
-    del result, exact
     tritons = {f"Triton:{n}": call for n, call in enumerate(triton_streams.candidates(kind, *arrays.values()))}
     contenders = {"rocroller": partial(kernel, *args), "torch.compile": partial(compiled, *args)}
+    for name, call in (contenders | tritons).items():
+        assert (call() - exact).abs().max().item() <= tolerance, name
     return contenders | tritons | {"copy": partial(spare.copy_, source)}
 
 
