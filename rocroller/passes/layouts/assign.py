@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from math import prod
 
 from rocroller.ir import dtypes, expr, ops
@@ -23,7 +22,6 @@ from rocroller.passes.layouts.schemes import blocked, operand_layouts, replicate
 from rocroller.passes.simplify import axis_map
 
 _SECTOR_BYTES = 32  # a wave that touches fewer adjacent bytes wastes memory transactions
-_CACHED_PER_UNIT = 1 << 16  # elements of a result, whose sectors are merged in the cache
 _MOST_DETOUR_BYTES = 64 << 10
 
 
@@ -200,36 +198,9 @@ class _Assigner(Rewriter):
             # Half vectors on one side conflict in the banks unless the other side's are halves too.
             is_halved = layout.run(fastest_axis(node) or 0) * itemsize == VECTOR_BYTES // 2
             own = self.choice.streaming(node.sizes, [node], longest=VECTOR_BYTES // itemsize >> is_halved)
-            moved = node.copy(args=tuple(self.coerce(arg, own) for arg in node.args), layout=own)
-            return self.add(self.rotated(moved, own)) if node.op is ops.STORE else self.coerce(self.add(moved), layout)
-        elif layout and node.op is ops.STORE and len(node.args) == 1:
-            node = self.rotated(node, layout)
+            moved = self.add(node.copy(args=tuple(self.coerce(arg, own) for arg in node.args), layout=own))
+            return moved if node.op is ops.STORE else self.coerce(moved, layout)
         return self.add(node.copy(layout=layout))
-
-    def rotated(self, store: Node, layout: Layout) -> Node:
-        """A store from shared memory whose rows start at a sector and wrap around, if they are misaligned and narrow.
-
-        Memory merges each sector that an instruction writes only a part of. That leaves two in each row."""
-        (read,), axis, buffer = store.args, fastest_axis(store) or 0, store.attrs["buffer"]
-        itemsize, least = buffer.dtype.itemsize, _CACHED_PER_UNIT * self.target.compute_units
-        at, width, offset = expr.position(axis), store.sizes[axis], store.attrs["offset"]
-        if not (
-            read.op is ops.FROM_SHARED
-            and not self.choice.schemes  # whose lanes have too many addresses already
-            and itemsize < 4
-            and layout.run(axis) == 1
-            and read.attrs["when"] == 1
-            and layout.shape[axis] == width > self.target.wave
-            and expr.slope(offset, at) == 1
-            and self.context.facts.prefers(expr.less(least, expr.product(buffer.shape)), "a result is large")
-        ):
-            return store
-        turned = (at + -expr.substitute(offset, {at: 0}) % (_SECTOR_BYTES // itemsize)) % width
-        shape = *store.shape[:axis], width, *store.shape[axis + 1 :]
-        is_real, turn = expr.less(turned, store.shape[axis]), partial(expr.substitute, replacements={at: turned})
-        read = read.with_attrs(index=tuple(map(turn, read.attrs["index"])), when=is_real).copy(shape=shape)
-        store = store.with_attrs(offset=turn(offset), when=expr.all_of([turn(store.attrs["when"]), is_real]))
-        return store.copy(args=(self.add(read),), shape=shape)
 
     def scatters(self, access: Node, layout: Layout) -> bool:
         """Whether a wave would touch memory in such small pieces that a detour through shared memory pays."""
