@@ -10,6 +10,7 @@ from rocroller.ir.nodes import Buffer, Node, Region
 from rocroller.ir.plan import TENSOR_MAP_BYTES, Scalar, TensorMap
 from rocroller.ir.producers import computing_part
 from rocroller.nvptx.arithmetic import register_type, spelling
+from rocroller.nvptx.registers import register_directives
 from rocroller.nvptx.targets import TYPE_NAMES, WAVE
 
 _PREFIXES = {"pred": "%p", "b16": "%h", "b32": "%r", "b64": "%d"}
@@ -68,8 +69,9 @@ class KernelPrinter:
         return "\n  ".join([head, *declarations, *self.preamble, *self.lines, "ret;"]) + "\n}\n"
 
     def directives(self) -> list[str]:
-        clustered = [f".reqnctapercluster {self.launch.cluster}", ".maxnreg 128"] * (self.launch.cluster > 1)
-        return [f".reqntid {self.kernel.attrs['launch'].workgroup}", *clustered]
+        clustered = [f".reqnctapercluster {self.launch.cluster}"] * (self.launch.cluster > 1)
+        registers = register_directives(self.region, self.launch)
+        return [f".reqntid {self.kernel.attrs['launch'].workgroup}", *clustered, *registers]
 
     def run_kernel(self) -> None:
         self.run(self.region)
