@@ -57,6 +57,12 @@ class Facts:
         """The condition's truth, where it only picks among codes that are all right."""
         return self._ask(condition, reason, None, if_true=False, if_false=False)
 
+    def assumes(self, condition: Index) -> bool:
+        """Whether the code depends on the condition already."""
+        return condition == 1 or (
+            isinstance(condition, Expr) and condition in self.guards and self.guards[condition].required
+        )
+
     def _ask(self, condition: Index, reason: str, line: Line | None, *, if_true: bool, if_false: bool) -> bool:
         answer = bool(self.example(condition))
         required = if_true if answer else if_false

@@ -9,7 +9,7 @@ from math import gcd, inf
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import Call, Expr, Index, Var
 from rocroller.ir.facts import Facts, spoken
-from rocroller.ir.nodes import Buffer, Node, contiguous_strides
+from rocroller.ir.nodes import Buffer, Node, Shape, contiguous_strides
 from rocroller.passes.aliasing import Aliasing, written_by
 
 VECTOR_BYTES = 16
@@ -93,29 +93,30 @@ class Indices:
 
     def _term_is_multiple(self, atoms: tuple[Expr, ...], factor: int, may_guard: bool) -> bool:
         host = [atom for atom in atoms if self.facts.is_host(atom)]
-        if factor == 1 or any(self._atom_is_multiple(atom, factor) for atom in atoms if atom not in host):
+        if factor == 1 or any(self._atom_is_multiple(x, factor, may_guard) for x in atoms if x not in host):
             return True
         product = expr.product(host)
-        return may_guard and self.facts.holds(
-            expr.zero(product % factor), f"{spoken(product)} is a multiple of {factor}"
-        )
+        if not may_guard:
+            return self.facts.assumes(expr.zero(product % factor))
+        return self.facts.holds(expr.zero(product % factor), f"{spoken(product)} is a multiple of {factor}")
 
-    def _atom_is_multiple(self, atom: Expr, factor: int) -> bool:
+    def _atom_is_multiple(self, atom: Expr, factor: int, may_guard: bool) -> bool:
         if atom in self.ranges:
-            return self.is_multiple(self.ranges[atom][1], factor)
+            return self.is_multiple(self.ranges[atom][1], factor, may_guard)
         if atom in self.bound:
-            return self._value_is_multiple(self.bound[atom], factor)
+            return self._value_is_multiple(self.bound[atom], factor, may_guard)
         if type(atom) is Call and atom.function in ("min", "max", "select", "mod"):
-            return all(self.is_multiple(arg, factor) for arg in atom.args[-2:])
+            return all(self.is_multiple(arg, factor, may_guard) for arg in atom.args[-2:])
         if type(atom) is Call and atom.function == "floordiv" and type(atom.args[1]) is int and atom.args[1] > 0:
-            return self.is_multiple(atom.args[0], factor * atom.args[1])
+            return self.is_multiple(atom.args[0], factor * atom.args[1], may_guard)
         return False
 
-    def _value_is_multiple(self, node: Node, factor: int, depth: int = 8) -> bool:
+    def _value_is_multiple(self, node: Node, factor: int, may_guard: bool = True, depth: int = 8) -> bool:
         if node.op is ops.CONSTANT or node.op is ops.NUMBER:
-            return self.is_multiple(node.attrs["value"], factor)
+            return self.is_multiple(node.attrs["value"], factor, may_guard)
         combine = {ops.MULTIPLY: any, ops.ADD: all, ops.SUBTRACT: all, ops.VIEW: all}.get(node.op)
-        return bool(depth and combine and combine(self._value_is_multiple(x, factor, depth - 1) for x in node.args))
+        operands = (self._value_is_multiple(x, factor, may_guard, depth - 1) for x in node.args)
+        return bool(depth and combine and combine(operands))
 
     def step_within(self, x: Index, axis: int, width: int) -> Index | None:
         """What `x` gains at each element, within each `width` of them along an axis."""
@@ -140,12 +141,11 @@ class Indices:
             all(_is_constant_along(x, axis) for x in dynamic) and self._value_is_multiple(dynamic[0], width)
         ):
             return False
-        return (
+        is_masked_alike = "has_ragged_ends" in access.attrs or (
             self.step_within(access.attrs["when"], axis, width) == 0
             and ((buffer.ends_in_zeros and access.op is ops.LOAD) or self.is_multiple(access.shape[axis], width))
-            and self.starts_vector(offset, axis, width)
-            and self.is_aligned(buffer, width)
         )
+        return is_masked_alike and self.starts_vector(offset, axis, width) and self.is_aligned(buffer, width)
 
     def widest(self, access: Node, axis: int, run: int = VECTOR_BYTES) -> int:
         """Elements per instruction, where a lane holds `run` adjacent ones.
@@ -159,6 +159,18 @@ class Indices:
         buffer, offset = load.attrs["buffer"], load.attrs["offset"]
         others = [x for x in self._loads if x.attrs["buffer"] is buffer and x.shape == load.shape and x is not load]
         return any(type(gap := x.attrs["offset"] - offset) is int and 0 < abs(gap) < width for x in others)
+
+    def slides(self, load: Node, axis: int) -> bool:
+        """Whether another load finds the same elements one step along an axis, as in a stencil."""
+        buffer, offset = load.attrs["buffer"], load.attrs["offset"]
+        step = expr.slope(offset, expr.position(axis)) if load.op is ops.LOAD and load.sizes[axis] > 1 else None
+        if step is None or step == 0:
+            return False
+        return not self._places.isdisjoint((buffer, load.shape, offset + n * step) for n in (-1, 1))
+
+    @cached_property
+    def _places(self) -> set[tuple[Buffer, Shape, Index]]:
+        return {(x.attrs["buffer"], x.shape, x.attrs["offset"]) for x in self._loads}
 
     @cached_property
     def _loads(self) -> list[Node]:

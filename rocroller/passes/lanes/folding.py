@@ -53,11 +53,27 @@ def _where(b: LaneBuilder, args: Args, dtype: DType, attrs: dict[str, Any]) -> N
         return if_true if condition.attrs["value"] else if_false
     if if_true.op is ops.WHERE and if_true.args[0] is condition:  # as when a masked load is padded
         return b.compute(ops.WHERE, condition, if_true.args[1], if_false)
+    if if_false.op is ops.CONSTANT and _is_load_under(if_true, condition) and _is_zero_bits(if_false):
+        return if_true
     if condition.op is ops.INVERT:
         condition, if_true, if_false = condition.args[0], if_false, if_true
     if condition.op is ops.LESS and dtype in _WORDS and condition.args in ((if_true, if_false), (if_false, if_true)):
         return b.compute(ops.MINIMUM if condition.args[0] is if_true else ops.MAXIMUM, *condition.args)
     return if_true if if_true is if_false else None
+
+
+def _is_zero_bits(constant: Node) -> bool:
+    return constant.dtype != dtypes.bool_ and dtypes.bits_of(constant.attrs["value"], constant.dtype) == 0
+
+
+def _is_load_under(x: Node, condition: Node) -> bool:
+    """Whether a value was loaded only where the condition holds, and so is zero elsewhere."""
+    while x.op in (ops.EXTRACT, ops.UNPACK, ops.CAST) and x.dtype != dtypes.float8_e8m0fnu:
+        x = x.args[0]
+    masks = [x.args[2]] if x.op is ops.GLOBAL_LOAD and x.dtype != dtypes.float8_e8m0fnu else []
+    for mask in masks:
+        masks += mask.args if mask.op is ops.AND else ()
+    return condition in masks
 
 
 def _cast(b: LaneBuilder, args: Args, dtype: DType, attrs: dict[str, Any]) -> Node | None:

@@ -19,6 +19,7 @@ from rocroller.passes.lanes.graph import LaneBuilder, forget_after
 from rocroller.passes.layouts.workgroups import Team
 
 _CONDITIONS = frozenset({"negative", "zero", "not", "and"})
+_GRAINS = (16, 8, 4, 2, 1)  # the lengths of vectors
 _DIRECT = {"min": ops.MINIMUM, "max": ops.MAXIMUM, "xor": ops.XOR, "floordiv": ops.FLOOR_DIVIDE, "mod": ops.REMAINDER}
 
 
@@ -140,7 +141,8 @@ class IndexLowering:
         return node
 
     def conditions(self, x: Index, frame: Frame) -> list[Node]:
-        """A condition at each slot. An inequality becomes one value, compared with a constant for each."""
+        """A condition at each slot. An inequality becomes one value, compared with a constant for each; and slots share
+        a comparison where that value moves in whole vectors."""
         b, positions = self.b, expr.positions(len(frame.first))
         if type(x) is Call and x.function == "negative" and len(frame.offsets) > 1:
             slopes = [expr.slope(x.args[0], at) for at in positions]
@@ -148,11 +150,16 @@ class IndexLowering:
                 steps = [sum(map(_times, offset, slopes)) for offset in frame.offsets]
                 base = expr.substitute(x.args[0], dict(zip(positions, frame.first, strict=True)))
                 if all(type(n) is int for n in (*slopes, *steps)) and not self.is_host(base):
+                    base, constant = expr.partition(base, bool)
+                    grain = next(n for n in _GRAINS if self.indices.is_multiple(base, n, may_guard=False))
+                    steps = [(step + constant) // grain * grain for step in steps]
+                    if grain > 2 and len(set(steps)) == 1:  # the same as for an access of one vector
+                        return [self.value(expr.negative(base + steps[0]), bool_)] * len(steps)
                     dtype = self.type_for(base, min(steps), max(steps))
 
                     def is_below(limit: int) -> Node:
-                        if not base.lo < limit <= base.hi:
-                            return b.flag(base.hi < limit)
+                        if not expr.lowest(base) < limit <= expr.highest(base):
+                            return b.flag(expr.highest(base) < limit)
                         return b.pure(ops.LESS, (self.value(base, dtype), b.constant(limit, dtype)), bool_)
 
                     return list(map({step: is_below(-step) for step in set(steps)}.__getitem__, steps))
