@@ -181,6 +181,7 @@ SCAN = _declare("scan", attributes="axis identity")  # inclusive
 
 # An element's address is `offset`, in elements, and it is skipped (a load gives zero) where `when` is false.
 # Each may take two more operands, last: int64 values that are added to the offset, and a bool mask.
+# With `has_ragged_ends`, the elements that are wanted are one stretch of each row, which may end within vectors.
 LOAD = _declare("load", Effect.READS, "buffer offset when")  # ()
 STORE = _declare("store", Effect.WRITES, "buffer offset when")  # (value)
 ATOMIC = _declare("atomic", Effect.WRITES, "buffer offset when kind")  # (value), or (value, expected); gives the old
@@ -196,6 +197,7 @@ BRANCH = _declare("branch", Effect.NESTED)  # (condition): two regions, whose yi
 # stays within a wave's registers, a DOT has a `scheme`, and any node that uses shared memory has `shared_bytes`, and
 # later an `address`.
 
+# With no arrangement, each lane keeps its own elements, and reads them back in the same layout.
 TO_SHARED = _declare("to_shared", Effect.READS, "arrangement shared_bytes")  # (tile): a copy in shared memory
 FROM_SHARED = _declare("from_shared", Effect.READS, "index when")  # (copy): like VIEW, into registers
 FILL_PADDING = _declare("fill_padding", attributes="axis")  # (tile): with zeros past its end along the axis

@@ -16,6 +16,7 @@ from rocroller.passes.fusion.temporaries import narrow_temporaries
 from rocroller.passes.grids import flatten_grids
 from rocroller.passes.lanes.kernels import lower_to_lanes
 from rocroller.passes.layouts.assign import assign_layouts
+from rocroller.passes.layouts.parking import park_rows
 from rocroller.passes.loops import drop_ragged_trips, hoist_invariants, merge_loops
 from rocroller.passes.narrow.compact import compact_loads
 from rocroller.passes.narrow.copies import arrange_operands
@@ -56,6 +57,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     assign_layouts,
     expand_elementwise,
     drop_dead_nodes,
+    park_rows,
     hoist_invariants,
     pipeline_loops,
     peel_masks,

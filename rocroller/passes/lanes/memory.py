@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import cycle
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 from rocroller.ir import dtypes, expr, ops
@@ -12,11 +12,11 @@ from rocroller.ir.dtypes import DType, bool_, int32, int64
 from rocroller.ir.expr import Index
 from rocroller.ir.layouts import Arrangement, Layout
 from rocroller.ir.nodes import Node
-from rocroller.passes.accesses import contiguous_axis
+from rocroller.passes.accesses import VECTOR_BYTES, contiguous_axis
 from rocroller.passes.lanes.folding import constant_of
 from rocroller.passes.lanes.indices import Frame, IndexLowering
-from rocroller.passes.lanes.windows import from_aligned_vectors, repeated_run
-from rocroller.passes.lanes.words import from_words, join, joined_type, split, to_words, zero_bits
+from rocroller.passes.lanes.windows import from_aligned_vectors, repeated_run, run_starts
+from rocroller.passes.lanes.words import either, from_words, join, joined_type, split, to_words, zero_bits
 from rocroller.passes.layouts.moves import View, offset_of, plan_access
 from rocroller.passes.shared_memory import storage_of
 
@@ -64,6 +64,8 @@ class MemoryLowering:
         values, dynamic = operands[: node.value_count], operands[node.value_count :]
         axis = contiguous_axis(node.attrs["offset"], node.shape)
         width = 1 if axis is None else self.index.indices.widest(node, axis, layout.run(axis))
+        if width > 1 and "has_ragged_ends" in node.attrs:
+            return self.ragged_access(node, layout, layout.runs(axis or 0, width), values)
         is_scalar_load = width == 1 and node.op is ops.LOAD and not dynamic
         if is_scalar_load and (picked := from_aligned_vectors(node, layout, self)):
             return picked
@@ -71,7 +73,12 @@ class MemoryLowering:
         groups = layout.runs(*repeated or (axis or 0, width))
         frame = self.index.frame(layout)._replace(offsets=[layout.offsets[group[0]] for group in groups])
         is_owner = 1 if node.op is ops.LOAD else expr.zero(copy_number(layout, self.index.thread))
-        masks = self.masks(expr.all_of([node.attrs["when"], within(node.shape), is_owner]), frame)
+        if (sliding := self.sliding_axis(node, layout, axis)) is None:
+            masks = self.masks(expr.all_of([node.attrs["when"], within(node.shape), is_owner]), frame)
+        else:  # the loads of one element must have one mask, to be merged
+            firsts = frame._replace(offsets=run_starts(frame.offsets, sliding, layout.run(sliding)))
+            pairs = zip(self.masks(within(node.shape), firsts), self.masks(node.attrs["when"], frame), strict=True)
+            masks = [b.pure(ops.AND, pair, bool_) for pair in pairs]
         result = [zero_bits(b, buffer.dtype)] * layout.slot_count
         offsets = frame.each(node.attrs["offset"] * buffer.dtype.itemsize)
         for group, offset, mask in zip(groups, offsets, masks, strict=True):
@@ -82,6 +89,39 @@ class MemoryLowering:
                 for slot, item in zip(group, cycle(self.move(node, (*address, mask), immediate, items, width))):
                     result[slot] = item
         return self.from_owner(node, layout, result) if "address" in node.attrs else result
+
+    def ragged_access(self, node: Node, layout: Layout, groups: list[list[int]], values: Sequence[Tile]) -> Tile:
+        """A vector if both its ends are wanted, else scalars. Only the first and last few have masks at all."""
+        b, dtype, frame = self.b, node.attrs["buffer"].dtype, self.index.frame(layout)
+        is_owner = 1 if node.op is ops.LOAD else expr.zero(copy_number(layout, self.index.thread))
+        masks = self.masks(expr.all_of([node.attrs["when"], within(node.shape), is_owner]), frame)
+        offsets = frame.each(node.attrs["offset"] * dtype.itemsize)
+        result: dict[int, Node] = {}
+
+        def move(first: int, slots: list[int], mask: Node) -> Tile:
+            *address, immediate = self.address(node, offsets[first], None)
+            items, immediate = (
+                [[x[slot] for slot in slots] for x in values],
+                immediate + (slots[0] - first) * dtype.itemsize,
+            )
+            return self.move(node, (*address, mask), immediate, items, len(slots))
+
+        for group in groups:
+            is_whole = b.pure(ops.AND, (masks[group[0]], masks[group[-1]]), bool_)
+            items = move(group[0], group, is_whole)
+            if masks[group[0]] is not masks[group[-1]]:
+                is_part = b.pure(ops.INVERT, (is_whole,), bool_)
+                parts = [x for n in group for x in move(group[0], [n], b.pure(ops.AND, (masks[n], is_part), bool_))]
+                items = items and either(b, items, parts)
+            result.update(zip(group, items, strict=False))
+        return [result[slot] for slot in sorted(result)]
+
+    def sliding_axis(self, load: Node, layout: Layout, fastest: int | None) -> int | None:
+        """One along which a lane's runs are whole, and are loaded again one step on."""
+        indices = self.index.indices
+        runs = {axis: layout.run(axis) for axis in range(layout.rank) if axis != fastest}
+        sliding = (axis for axis, run in runs.items() if run > 1 and indices.slides(load, axis))
+        return next((axis for axis in sliding if indices.is_multiple(load.shape[axis], runs[axis])), None)
 
     def address(self, node: Node, offset: Index, dynamic: Node | None) -> tuple[Node, Node, int]:
         """The uniform part, the varying part and the immediate, in bytes."""
@@ -191,8 +231,15 @@ class MemoryLowering:
     ) -> tuple[list[tuple[list[int], Node, int]], Any]:
         """For each instruction its slots, address and immediate; and the cooperative read, if it is one."""
         storage = storage_of(copy)
-        arrangement: Arrangement = storage.attrs["arrangement"]
+        arrangement: Arrangement | None = storage.attrs["arrangement"]
         itemsize, target = storage.dtype.itemsize, self.target
+        if arrangement is None:
+            threads, width = self.index.team.workgroup, gcd(layout.slot_count, VECTOR_BYTES // itemsize)
+            own, firsts = (
+                self.index.value(self.index.thread % threads * width * itemsize, int32),
+                range(0, layout.slot_count, width),
+            )
+            return [([*range(n, n + width)], own, copy.attrs["address"] + n * threads * itemsize) for n in firsts], None
         plan = plan_access(arrangement, layout, view, itemsize, target.shared_reads if reads else (), target.wave)
         table, (moving, fixed) = plan.addresses, self.place_of(copy)
         bases: dict[Any, tuple[Node, int]] = {}  # instructions whose addresses differ by a constant share a register

@@ -5,6 +5,7 @@ then share. A run of elements that a division maps to one address is loaded once
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import gcd
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,10 @@ def repeated_run(load: Node, layout: Layout, indices: Indices) -> tuple[int, int
     return None
 
 
+def run_starts(offsets: Sequence[tuple[Index, ...]], axis: int, run: int) -> list[tuple[Index, ...]]:
+    return [tuple(n - n % run if each == axis else n for each, n in enumerate(at)) for at in offsets]
+
+
 def from_aligned_vectors(load: Node, layout: Layout, memory: MemoryLowering) -> Tile | None:
     index, b, buffer = memory.index, memory.b, load.attrs["buffer"]
     indices, offset, width = index.indices, load.attrs["offset"], VECTOR_BYTES // buffer.dtype.itemsize
@@ -49,7 +54,7 @@ def from_aligned_vectors(load: Node, layout: Layout, memory: MemoryLowering) -> 
         return None
 
     run = 1 if axis is None else layout.run(axis)
-    firsts = [tuple(n - n % run if each == axis else n for each, n in enumerate(at)) for at in layout.offsets]
+    firsts = run_starts(layout.offsets, axis or 0, run)
     is_real = expr.all_of(map(expr.less, expr.positions(layout.rank), load.shape))
     runs_are_whole = axis is None or indices.is_multiple(load.shape[axis], run)
     kept = memory.masks(expr.all_of([load.attrs["when"], runs_are_whole or is_real]), frame)

@@ -214,8 +214,10 @@ class LayoutChoice:
     def is_staged(self, access: Node, padded: Sequence[int]) -> bool:
         """Whether an access does better as aligned vectors to or from shared memory."""
         itemsize = access.attrs["buffer"].dtype.itemsize
+        # One row moves well as it is if it is of words, or is so short that a barrier would cost more.
+        is_slow_row = itemsize < 4 and VECTOR_BYTES * self.threads < prod(access.sizes) * itemsize
         return (
-            (itemsize < 4 or sum(size > 1 for size in access.sizes) > 1)  # a long row of words moves well as it is
+            (is_slow_row or sum(size > 1 for size in access.sizes) > 1)
             and not self.schemes
             and self.team.cluster == 1
             and self.threads % self.target.wave == 0
@@ -231,6 +233,16 @@ class LayoutChoice:
         return 2 * widths.count(1) > len(widths) > _SEVERAL and any(
             (axis := fastest_axis(x)) is not None and self.indices.widest(x, axis) == 1 for x in stores
         )
+
+    def sliding_pair(self, accesses: Sequence[Node], axes: Sequence[int]) -> dict[int, int]:
+        """A lane that has two adjacent places along a stencil's axis loads and converts their shared elements once."""
+        sliding = ((load, axis) for axis in axes for load in accesses if self.indices.slides(load, axis))
+        return next(({axis: 2} for load, axis in sliding if self.indices.is_multiple(load.shape[axis], 2)), {})
+
+    def rows_in_odd_words(self, access: Node, axis: int) -> int:
+        """How many staged rows fill an odd number of words. Lanes that far apart meet in no bank."""
+        each = max(4 // access.attrs["buffer"].dtype.itemsize, 1)
+        return next(n for n in (1, 2, 4) if n == each or self.indices.is_multiple(access.shape[axis], each // n))
 
     def dense_accesses(self, group: _Group) -> list[tuple[Node, Rate]]:
         """Those of packed forms of a group's tiles, which have at least one element for every few of the group's."""
@@ -278,13 +290,15 @@ class LayoutChoice:
             run = max(run, min(share, _SCANNED_RUN, next_power_of_two(sizes[fastest])))
         is_atomic = any(x.op is ops.ATOMIC and fastest_axis(x) == fastest for x in accesses)  # they have no vectors
         runs = {fastest: 1 if is_atomic else run}
+        if 1 < run < share and not self.schemes:
+            runs |= self.sliding_pair(accesses, order[1:])
         if not accesses and not dense and not self.schemes and len(set(reduced)) == 1 and len(sizes) == 2:
             # A square block of pairs in each lane needs the fewest operands, and a few lanes reduce by shuffles alone.
             lanes = next_power_of_two(sizes[reduced[0]]) >> share.bit_length() // 2
             if 1 < lanes <= _SHUFFLED_LANES:
                 return blocked(sizes, self.threads, (reduced[0], 1 - reduced[0]), {}, lanes, lanes)
         if len(order) > 1 and sizes[order[1]] > 1 and accesses and not direct and not dense:
-            return by_rows(sizes, self.threads, fastest, order[1])
+            return by_rows(sizes, self.threads, fastest, order[1], self.rows_in_odd_words(accesses[0], fastest))
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
             runs[summed[0]] = min(summed[1], next_power_of_two(prod(sizes) // self.threads) // run) or 1
             return in_pairs(blocked(sizes, self.threads, order, runs))

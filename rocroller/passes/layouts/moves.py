@@ -202,7 +202,8 @@ def panelled(sizes: Sequence[int], along: int, itemsize: int, unit: int = 0) -> 
 @functools.lru_cache(maxsize=256)
 def choose_arrangement(writer: Layout, reader: Layout, index: View, itemsize: int, target: Target) -> Arrangement:
     """The order and the swizzle that cost the writer and the reader the fewest cycles."""
-    whole = expr.positions(writer.rank)
+    whole, unknown = expr.positions(writer.rank), expr.free_variables(index) - {*expr.positions(reader.rank)}
+    index = tuple(expr.substitute(at, dict.fromkeys(unknown, 1)) for at in index)  # a likely case is better than none
 
     def plans(arrangement: Arrangement) -> tuple[SharedAccess, SharedAccess]:
         write = plan_access(arrangement, writer, whole, itemsize, (), target.wave)

@@ -84,12 +84,14 @@ def in_pairs(layout: Layout) -> Layout:
     return Layout.of(layout.rank, layout.slots, threads)
 
 
-def by_rows(sizes: Sequence[int], threads: int, along: int, across: int) -> Layout:
-    """As few threads to a row as can be, so that reducing it takes few shuffles."""
+def by_rows(sizes: Sequence[int], threads: int, along: int, across: int, together: int) -> Layout:
+    """As few threads to a row as can be, so that reducing it takes few shuffles. Up to `together` adjacent rows share
+    their threads."""
     rows = gcd(sizes[across], threads)
-    each = threads // rows
-    slots = Digit(along, _cdiv(sizes[along], each), each), Digit(across, sizes[across] // rows, rows)
-    return Layout.of(len(sizes), slots, (Digit(along, each, 1), Digit(across, rows, 1)))
+    each, run = threads // rows, gcd(sizes[across] // rows, together)
+    down = Digit(across, run, 1), Digit(across, sizes[across] // rows // run, rows * run)
+    slots = Digit(along, _cdiv(sizes[along], each), each), *down
+    return Layout.of(len(sizes), slots, (Digit(along, each, 1), Digit(across, rows, run)))
 
 
 class Scheme(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import takewhile
 from math import prod
 from typing import NamedTuple
 
@@ -14,10 +15,12 @@ from rocroller.ir.limits import MOST_ELEMENTS_OF_A_LANE
 from rocroller.ir.nodes import Node
 from rocroller.ir.target import Target
 from rocroller.passes.context import Context
-from rocroller.passes.tiling import BRIEF_PER_LANE, LONGEST_RESIDENT_ROW, WAVES, next_power_of_two
+from rocroller.passes.tiling import BRIEF_PER_LANE, WAVES, next_power_of_two
 
 _FEWEST_ELEMENTS = 4  # of the largest tile, for each lane: one vector
 _MOST_ELEMENTS = 32
+_LONGEST_ALONE = 20480  # elements: two workgroups with such tiles still fit a compute unit
+_CLUSTERED_ELEMENTS = 56  # for each lane, so that three workgroups fit; twice as many of 16 bits
 _CLUSTERED_THREADS = 256  # few, so that one workgroup loads while another on its unit waits for its cluster
 _BRIEF_THREADS = 512  # where a launch lasts as long as one lane's work
 _ACCUMULATORS = 64  # for each lane
@@ -52,8 +55,8 @@ def choose_team(tiles: Sequence[Node], grid: Node, context: Context) -> Team:
     largest = max(tiles, key=lambda tile: prod(tile.sizes), default=None)
     elements = prod(largest.sizes) if largest else 1
     most = target.largest_cluster if "may_cluster" in grid.attrs and not context.config.workgroup else 1
-    cluster = min(next_power_of_two(-(-elements // (_MOST_ELEMENTS * _CLUSTERED_THREADS))), most)
-    cluster = cluster if elements > LONGEST_RESIDENT_ROW else 1
+    cluster = min(next_power_of_two(-(-elements // (_CLUSTERED_ELEMENTS * _CLUSTERED_THREADS))), most)
+    cluster = cluster if elements > _LONGEST_ALONE else 1
     if largest and elements > 2 * target.unit_registers * cluster:
         cause = (
             f"A tile of shape {largest.sizes} is too large for {target.name}, "
@@ -68,7 +71,9 @@ def choose_team(tiles: Sequence[Node], grid: Node, context: Context) -> Team:
             raise ResourceError.at(cause, largest.line, "use smaller tiles, or a larger workgroup")
         return team
     if cluster > 1:
-        return Team(_CLUSTERED_THREADS, cluster)
+        first = takewhile(lambda node: not node.regions, grid.regions[0].body)  # before any reduction
+        loaded = sum(node.dtype.itemsize for node in first if node.op is ops.LOAD and not node.is_single)
+        return Team(_CLUSTERED_THREADS // (2 if loaded <= 2 else 1), cluster)
 
     def waves_for(count: int, each: int) -> int:
         return next_power_of_two(count // (each * target.wave))
