@@ -116,7 +116,7 @@ class _Simplifier(Rewriter):
 
     def fold_view(self, view: Node) -> Node:
         source, when = view.args[0], view.attrs["when"]
-        if any(map(is_deep, source.expressions())):
+        if "is_staged" in view.attrs or any(map(is_deep, source.expressions())):
             return self.add(view)
         if source.op is ops.CONSTANT or source.op is ops.NUMBER:
             return self.number(through(view, source.attrs["value"]), view.dtype, view.shape)

@@ -24,6 +24,7 @@ LONGEST_RESIDENT_ROW = 16384  # elements in one workgroup; a longer row is read 
 _SHORT_AXES = (4, 8, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
 _BYTES_PER_LANE = 32  # in a kernel that streams: enough loads in flight, and little code
 _BRIEF_PER_UNIT = 2048  # elements
+_LARGE_PER_UNIT = 1 << 16
 BRIEF_PER_LANE = 2
 _SCALAR_DEPTH = 16  # where no matrix instruction fits, and each product is an instruction
 _SCALAR_AREA = 64 * 64
@@ -134,6 +135,11 @@ def streaming_budget(itemsize: int, context: Context) -> int:
 def is_brief(elements: Index, context: Context) -> bool:
     """Whether there is so little work that a launch lasts as long as one lane's."""
     return at_most(elements, _BRIEF_PER_UNIT * context.target.compute_units, context)
+
+
+def is_large(elements: Index, context: Context) -> bool:
+    """Whether there is so much work that saving some is worth more classes of sizes."""
+    return not at_most(elements, _LARGE_PER_UNIT * context.target.compute_units, context)
 
 
 def brief_budget(context: Context) -> int:

@@ -96,7 +96,7 @@ PASSES = {  # a function, its arguments, and the launches and loads that it take
     "check beside its gather": (lambda x, i: x[i].sum(1), [ROWS, rr.spec((4096, 40), rr.int64)], 1, 2),
     "check beside an unrolled gather": (lambda x, i: x[i].sum(1), [ROWS, PAIRS], 1, 16),
     "one element of a computed row": (lambda x, i: np.take_along_axis(softmax(x), i, 1), [ROWS, INDICES], 1, 2),
-    "a long row's variance": (variance_and_sum, [LONG, LONG], 2, 2),
+    "a long row's variance": (variance_and_sum, [LONG, LONG], 2, 3),  # y's tile is in two pieces
     "a loss over long rows": (log_likelihood, [LONG, rr.spec((2048, 1), rr.int64)], 2, 7),  # one for a ragged end
     "nested reductions": (lambda x: (x[:, None] * x).sum(2).max(1), [rr.spec((200, 3), rr.float32)], 1, 6),
 }
@@ -205,7 +205,7 @@ def test_small_sums_and_shallow_products_need_no_loops():
 
 @pytest.mark.parametrize("length", [1024, 1100])
 def test_whole_tiles_of_a_large_reduction_have_a_loop_of_their_own(length, monkeypatch):
-    for limit in ("fusion.axes._LARGE_PER_UNIT", "fusion.axes._LIGHT_WORK", "tiling._BRIEF_PER_UNIT"):
+    for limit in ("tiling._LARGE_PER_UNIT", "fusion.axes._LIGHT_WORK", "tiling._BRIEF_PER_UNIT"):
         monkeypatch.setattr(f"rocroller.passes.{limit}", 0)
 
     def pull(x, y):

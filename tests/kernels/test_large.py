@@ -11,6 +11,7 @@ from rocroller.amdgpu.targets import TARGETS
 from rocroller.ir.config import Config
 from rocroller.ir.evaluate import evaluate
 from rocroller.ir.plan import steps_of
+from rocroller.ir.text import format_program
 from rocroller.nvptx.targets import TARGETS as NVIDIA
 from rocroller.passes.context import Context
 from rocroller.passes.pipeline import lower
@@ -92,17 +93,113 @@ def test_large_arrays_have_finer_classes_of_row(shape, target):
     np.testing.assert_allclose(out, softmax(widened(x)), rtol=1e-3, atol=1e-7)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.int8])
-def test_a_large_transposition_to_odd_rows_starts_its_stores_at_sectors(dtype):
-    def transpose(x, out):
-        out[...] = x.T
-
-    x, out = (100 * sample((333, 208))).astype(dtype), np.zeros((208, 333), dtype)
-    program, facts, arguments, _ = traced(transpose, x, out)
-    context = Context(replace(NVIDIA["sm_90"], compute_units=1), Config(), facts)
+def as_if_large(function, target, *arrays):
+    """Run a function's lane program for a chip of one unit. Gives the program's text before it became lanes."""
+    program, facts, arguments, _ = traced(function, *arrays)
+    context = Context(replace(target, compute_units=1), Config(), facts)
     evaluate(lower(program, context, verify=True), facts.values, arguments)
-    np.testing.assert_array_equal(out, x.T)
-    assert "a result is large" in [guard.reason for guard in facts.guards.values()]
+    return format_program(lower(program, context, until="park_rows"))
+
+
+each_vendor = pytest.mark.parametrize("target", [TARGETS["gfx942"], NVIDIA["sm_90"]], ids=lambda target: target.name)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((17, 4097), np.float16), ((9, 8189), np.int8), ((9, 10_235), np.float16), ((5, 30_001), np.float32)],
+)
+@each_vendor
+def test_long_odd_rows_move_as_vectors_and_leave_their_neighbours_alone(shape, dtype, target):
+    def rank(x, w, out, least):
+        out[...] = np.where(rr.arange(x.shape[1]) % 3 == 0, w, x - x.max(1, keepdims=True))
+        least[...] = x.min(1)
+
+    x = (np.abs(sample(shape)) * 9 + np.arange(1, shape[0] + 1)[:, None]).astype(dtype)  # above masked places' zeros
+    x[:, 0], x[::2, -1] = 90, 100
+    w, out, least = (9 * sample(shape[1])).astype(dtype), np.zeros_like(x), np.zeros_like(x[:, 0])
+    assert "has_ragged_ends" in as_if_large(rank, target, x, w, out, least)
+    np.testing.assert_array_equal(out, np.where(np.arange(shape[1]) % 3 == 0, w, x - x.max(1, keepdims=True)))
+    np.testing.assert_array_equal(least, x.min(1))
+
+
+@pytest.mark.parametrize("shape", [(333, 208), (449, 201), (2, 225, 160)])
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+@each_vendor
+def test_a_transposition_to_odd_rows_stores_whole_sectors(shape, dtype, target):
+    def transpose(x, bias, out):
+        out[..., 1:-1, :] = x.mT + bias
+
+    x, bias = (30 * sample(shape)).astype(dtype), np.arange(shape[-2]).astype(dtype)
+    out = np.zeros((*shape[:-2], shape[-1] + 2, shape[-2]), dtype)
+    exact = out.copy()
+    transpose(x, bias, exact)
+    assert "has_ragged_ends" in as_if_large(transpose, target, x, bias, out)
+    np.testing.assert_array_equal(out, exact)
+
+
+@pytest.mark.parametrize("length", [40_000, 40_001])
+def test_a_clusters_rows_wait_in_shared_memory(length):
+    def standardise(x, out):
+        out[...] = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+
+    x, out = sample((3, length), np.float16) + 3, np.zeros((3, length), np.float16)
+    assert as_if_large(standardise, NVIDIA["sm_90"], x, out).count("from_shared(") == 2
+    exact = np.zeros(x.shape)
+    standardise(np.float64(x), exact)
+    np.testing.assert_allclose(out, exact, atol=3e-3)
+
+
+@pytest.mark.parametrize("shape", [(9001, 17), (1027, 101), (40, 2048), (70_001, 1)])
+@each_vendor
+def test_long_columns_are_reduced_in_pieces_and_several_odd_rows_at_a_time(shape, target):
+    def extremes(x, y, z, total, peak):
+        total[...] = (x * y).sum(0)
+        peak[...] = z.max(0)
+
+    x, y, z = ((9 * sample(shape) + n).astype(np.int32) for n in (1, 2, -99))
+    z[-1, ::2] = -1
+    total, peak = np.zeros((2, shape[1]), np.int32)
+    text = as_if_large(extremes, target, x, y, z, total, peak)
+    np.testing.assert_array_equal([total, peak], [(x * y).sum(0), z.max(0)])
+    assert ("_size0 // " in text) == (shape[1] % 8 != 0)
+
+
+@pytest.mark.parametrize(("width", "loads"), [(56, 4), (31, 6)])
+def test_a_lane_loads_a_stencils_shared_elements_once(width, loads):
+    def blur(x, out):
+        padded = np.pad(x, ((0, 0), (1, 1), (0, 0)))
+        out[...] = padded[:, :-2] + 2 * padded[:, 1:-1] + 4 * padded[:, 2:]
+
+    x = (9 * sample((40, width, 64))).astype(np.int16)
+    out, exact = np.zeros_like(x), np.zeros_like(x)
+    as_if_large(blur, NVIDIA["sm_90"], x, out)
+    blur(x, exact)
+    np.testing.assert_array_equal(out, exact)
+    specs = [rr.spec((40_000, width, 64), rr.int16)] * 2
+    assert rr.kernel(blur).compile(*specs, target="sm_90").assembly.count("ld.global") == loads
+
+
+@pytest.mark.parametrize(("length", "rows"), [(17, "2@0:1"), (18, "2@0:128")])
+def test_lanes_take_short_rows_an_odd_number_of_words_apart(length, rows):
+    def total(x, out):
+        out[...] = x.sum(1)
+
+    x, out = (9 * sample((4001, length))).astype(np.int16), np.zeros(4001, np.int16)
+    assert f" {rows}) threads" in as_if_large(total, NVIDIA["sm_90"], x, out)
+    np.testing.assert_array_equal(out, x.sum(1))
+
+
+def test_a_long_sum_has_one_mask_for_each_vector_and_registers_to_load_them_all():
+    compiled = rr.kernel(lambda x: x.sum(1)).compile(rr.spec((4096, 100_000), rr.float16), target="sm_90")
+    assert ".minnctapersm 1" in compiled.assembly
+    assert compiled.assembly.count("setp.") < 16  # a lane has 32 elements in a trip
+    assert "selp." not in compiled.assembly
+
+
+@pytest.mark.parametrize(("function", "count", "limit"), [(softmax, 1, 80), (lambda x, y: softmax(x + y), 2, 128)])
+def test_a_clusters_registers_are_limited_by_what_its_rows_take(function, count, limit):
+    compiled = rr.kernel(function).compile(*[rr.spec((300, 100_000), rr.float32)] * count, target="sm_90")
+    assert f".maxnreg {limit}" in compiled.assembly
 
 
 def test_a_kernel_for_large_arrays_can_be_exported():

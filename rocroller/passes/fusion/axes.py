@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
-from math import prod
+from math import gcd, prod
 
 from rocroller.ir import expr, ops
 from rocroller.ir.errors import describe
-from rocroller.ir.expr import Index
+from rocroller.ir.expr import Expr, Index
 from rocroller.ir.facts import spoken
 from rocroller.ir.nodes import Role
 from rocroller.passes import tiling
-from rocroller.passes.accesses import contiguous_axis
+from rocroller.passes.accesses import VECTOR_BYTES, contiguous_axis
 from rocroller.passes.context import Context
+from rocroller.passes.fusion.shifting import Shift, Skew, skew_of
 from rocroller.passes.fusion.terms import Fused, Term
 from rocroller.passes.narrow.compact import is_steady
 
@@ -22,13 +23,14 @@ _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
 _LOOP_BYTES, _MOST_CROWDING = 8, 4  # loaded and carried for each element of that tile; with more, the tile is smaller
 _LINE_BYTES = 128
-_LARGE_PER_UNIT = 1 << 16  # with so many, a row's padding costs more than compiling for more classes of length
+_STORED_RUN, _LOADED_RUN = 64, 128  # the sides of a large transposition's tile
 _COLUMNS = 128  # side by side, where a reduction runs across rows
 _OUTER_ROWS = 4  # times the usual number in a tile, where they share all that they load
 _SHORT_ROW = 64
 _COMBINED_COLUMNS = 16
 _PARTS = (8, 256, 2048)  # of a split row, that are combined at a time
 _FEW_PER_UNIT, _WORKGROUPS_PER_UNIT = 6, 16  # workgroups: a reduction with fewer is split, and aims for so many
+_RESIDENT_PER_UNIT = 8  # workgroups that run at once, of a loop that does little but load
 _LIGHT_WORK = 12  # operations for each element, which take less time than loading it even with masks
 _TINY, _TINY_ROWS = 4, 4  # elements such as a point's coordinates, and how many such rows share a tile's loads
 _SHALLOW = (16, 32)  # depths of products that would leave much of the usual tile empty
@@ -46,8 +48,11 @@ class Tiling:
     parts_at_once: int = 1
     has_few_parts: bool = False  # no more than that
     peeled: int | None = None  # a looped axis whose whole tiles are reduced by a loop of their own, without masks
+    pieces: int = 1  # of a tile along the last looped axis, which share their running results to save registers
     once: set[int] = field(default_factory=set)  # looped axes of which a workgroup has at most one tile
     least: dict[int, int] = field(default_factory=dict)  # the lengths that some axes of one tile are known to have
+    shift: Shift | None = None  # of a row within its tile
+    skew: Skew | None = None  # of the rows that a transposition stores
     combining: Tiling | None = None  # of the kernel that combines the parts, if it differs
 
 
@@ -73,13 +78,13 @@ class _Streaming:
         self.is_of_points = self.across and len(self.rows) > 1 and expr.highest(kernel.extents[self.rows[0]]) <= _TINY
         self.result, axes = Tiling({}, self.rows[::-1]), {*self.rows, *kernel.inner}
         accesses = [term for term in kernel.terms if "buffer" in term.attrs]
-        full = [term for term in accesses if _axes_touched(kernel, term) >= axes]  # broadcast ones cost little
-        self.widest = max(term.attrs["buffer"].dtype.itemsize for term in full or accesses)
-        self.loaded = sum(term.attrs["buffer"].dtype.itemsize for term in full if term.op is ops.LOAD)
+        self.full = [term for term in accesses if _axes_touched(kernel, term) >= axes]  # broadcast ones cost little
+        self.widest = max(term.attrs["buffer"].dtype.itemsize for term in self.full or accesses)
+        self.loaded = sum(term.attrs["buffer"].dtype.itemsize for term in self.full if term.op is ops.LOAD)
         self.is_outer = not self.loaded and bool(kernel.reads)  # all that it loads is broadcast
-        elements, units = expr.product(kernel.extents[axis] for axis in axes), context.target.compute_units
+        elements = expr.product(kernel.extents[axis] for axis in axes)
         self.is_small = tiling.is_brief(elements, context)
-        self.is_large = not self.is_small and not tiling.at_most(elements, _LARGE_PER_UNIT * units, context)
+        self.is_large = not self.is_small and tiling.is_large(elements, context)
         self.budget = tiling.streaming_budget(4 if kernel.inner else self.widest, context)
         if self.is_small:
             self.budget = min(self.budget, tiling.brief_budget(context))
@@ -100,7 +105,7 @@ class _Streaming:
             self.share(rows, self.hold_or_loop(), shares=self.across)
         else:
             self.share(rows, self.budget, transposes=True)
-            if self.is_large and len(rows) > 1:
+            if self.is_large and len(rows) > 1 and not self.widen_transposition():
                 self.shorten_rows()
         if given := self.context.config.tile_shape:
             tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
@@ -120,12 +125,46 @@ class _Streaming:
             limit, fewest, most = limit * _TINY, _TINY, _TINY * _TINY_ROWS
         if limit > tiling.LONGEST_RESIDENT_ROW:  # the registers that would hold one or two rows of words
             limit //= tiling.next_power_of_two(min(self.loaded // 4 - 1, _MOST_CROWDING))
-        if (resident := _whole_axes(self.kernel, limit, self.is_large, context)) is None:
+        shift = self.shift(limit)
+        slack = shift.width - 1 if shift else 0
+        if (resident := _whole_axes(self.kernel, limit, slack, self.is_large, context)) is None:
             result.looped = self.kernel.inner
             return tiling.shrunk(most, context)
         (result.sizes, result.least), result.may_cluster = resident, limit > tiling.LONGEST_RESIDENT_ROW
-        count = 2 * self.budget * (1 + (self.is_large and self.is_outer)) // prod(result.sizes.values())
+        if shift:
+            result.shift = shift
+            return 1
+        length = prod(result.sizes.values())
+        has_room = 8 * self.budget * self.widest <= context.target.shared_bytes // 4  # to stage twice the rows
+        is_light = self.is_outer or (self.widest < 4 and length <= _SHORT_ROW and not self.across and has_room)
+        count = 2 * self.budget * (1 + (self.is_large and is_light)) // length
         return max(tiling.next_power_of_two(count), tiling.shrunk(fewest, context))
+
+    def shift(self, limit: int) -> Shift | None:
+        """For long misaligned rows. Words move well one at a time, unless they crowd a cluster's registers."""
+        kernel, context = self.kernel, self.context
+        if not self.is_large or self.across or len(kernel.inner) > 1 or not self.full or context.config.tile_shape:
+            return None
+        shortest = 2 * self.budget if self.widest < 4 else tiling.LONGEST_RESIDENT_ROW
+        extent = kernel.extents[kernel.inner[0]]
+        if not isinstance(extent, Expr) or tiling.at_most(extent, shortest, context):
+            return None
+        shift = Shift(kernel, self.full, context)
+        return shift if tiling.at_most(extent, limit - shift.width, context) and shift.helps() else None
+
+    def widen_transposition(self) -> bool:
+        """Memory is slow where tiles share a sector, so loads should have few ends, and stores end between sectors."""
+        context, kernel, result = self.context, self.kernel, self.result
+        if len(self.fastest) != 2 or self.rows[:2] != self.fastest or context.config.tile_shape:
+            return False
+        if any(tiling.at_most(kernel.extents[axis], _COLUMNS, context) for axis in self.fastest):
+            return False
+        room = tiling.shrunk(tiling.next_power_of_two(context.target.shared_bytes // 4), context)
+        along = max(_STORED_RUN, _LINE_BYTES // self.widest)
+        across = min(_LOADED_RUN, max(room // self.widest // along, 1))
+        result.sizes |= dict.fromkeys(self.rows, 1) | dict(zip(self.fastest, (along, across), strict=True))
+        result.skew = skew_of(kernel, self.fastest[0], context)
+        return True
 
     def shorten_rows(self) -> None:
         """A squarer tile may reach less far past the end, and where all operands are broadcast it loads fewer."""
@@ -144,6 +183,11 @@ class _Streaming:
         size = self.result.sizes[axis]
         return size <= _SHORT_ROW and _surely_within(self.kernel.extents[axis], size, self.context)
 
+    def ends_with_few_workgroups(self) -> bool:
+        """Whether a last few would run alone, where smaller tiles let all run at once."""
+        count = expr.product(expr.cdiv(self.kernel.extents[axis], self.result.sizes[axis]) for axis in self.rows)
+        return tiling.at_most(count, _WORKGROUPS_PER_UNIT * self.context.target.compute_units, self.context)
+
     def tile_loops(self) -> None:
         kernel, context, result = self.kernel, self.context, self.result
         carried = [sum(x.dtype.itemsize for term in wave for x in term.node.args) for wave in kernel.waves()]
@@ -152,10 +196,17 @@ class _Streaming:
         budget = max(budget // tiling.next_power_of_two(prod(result.sizes.values()) * crowding), 1)
         in_order = any(term.op is ops.REDUCE and term.node.attrs["identity"] is None for term in kernel.terms)
         result.sizes |= dict.fromkeys(kernel.inner, 1)
-        self.share(kernel.inner[-1:] if in_order else self.fastest_first(kernel.inner), budget)
-        result.split = _split(kernel, result, in_order, context)
+        self.share(axes := kernel.inner[-1:] if in_order else self.fastest_first(kernel.inner), budget)
         if self.is_large and not in_order and _arithmetic(kernel) > _LIGHT_WORK:
             result.peeled = kernel.inner[-1]
+        is_streaming = self.is_large and self.loaded > 0 and result.peeled is None
+        result.split = _split(kernel, result, in_order, is_streaming, context)
+        if is_streaming and not result.split and self.widest < 4 and self.ends_with_few_workgroups():
+            self.share(axes, max(budget // 2, 1))
+        if self.is_large and self.loaded and not result.whole:
+            piece = tiling.WAVES * context.target.wave * VECTOR_BYTES // min(self.widest, 2)
+            count = tiling.next_power_of_two(prod(result.sizes.values()) // piece)
+            result.pieces = gcd(result.sizes[kernel.inner[-1]], count)
         if not result.split:
             return
         axis, length = result.split
@@ -216,10 +267,11 @@ def _contiguous_axes(kernel: Fused) -> list[int]:
 
 
 def _whole_axes(
-    kernel: Fused, limit: int, is_large: bool, context: Context
+    kernel: Fused, limit: int, slack: int, is_large: bool, context: Context
 ) -> tuple[dict[int, int], dict[int, int]] | None:
-    """Tiles that hold all of each inner axis, if together they are within the limit; and the axes' least lengths."""
-    facts, extents = context.facts, {axis: kernel.extents[axis] for axis in kernel.inner}
+    """Tiles that hold all of each inner axis and `slack` more, if together they are within the limit; and the axes'
+    least lengths."""
+    facts, extents = context.facts, {axis: kernel.extents[axis] + slack for axis in kernel.inner}
     if prod(tiling.size_class(facts.example(extent), 2)[1] for extent in extents.values()) > limit:
         facts.prefers(expr.less(limit >> len(extents) - 1, expr.product(extents.values())), "the rows are long")
         return None
@@ -234,11 +286,14 @@ def _whole_axes(
         if size > shortest and (facts.holds if is_large else facts.prefers)(
             expr.less(below, extent), f"{reason} over {below}"
         ):
-            least[axis] = below + 1 if is_large else 0
+            is_clear = not slack or facts.holds(expr.less(below + slack, extent), f"{reason} over {below + slack}")
+            least[axis] = below + 1 - (0 if is_clear else slack) if is_large else 0
     return sizes, least
 
 
-def _split(kernel: Fused, chosen: Tiling, in_order: bool, context: Context) -> tuple[int, Index] | None:
+def _split(
+    kernel: Fused, chosen: Tiling, in_order: bool, is_streaming: bool, context: Context
+) -> tuple[int, Index] | None:
     """Share long rows among workgroups where there are too few rows to fill the GPU."""
     facts, units = context.facts, context.target.compute_units
     steps = {axis: expr.cdiv(kernel.extents[axis], size) for axis, size in chosen.sizes.items()}
@@ -249,6 +304,8 @@ def _split(kernel: Fused, chosen: Tiling, in_order: bool, context: Context) -> t
     if not facts.holds(expr.less(4, steps[axis]), "the rows to reduce are long"):
         return None
     parts = expr.cdiv(_WORKGROUPS_PER_UNIT * units, expr.maximum(row_tiles, 1))
+    if is_streaming:  # no more than run at once, since a few left over could not keep memory busy
+        parts = expr.maximum(_RESIDENT_PER_UNIT * units // expr.maximum(row_tiles, 1), 2)
     return axis, expr.maximum(expr.cdiv(steps[axis], expr.maximum(parts, 1)), 1) * chosen.sizes[axis]
 
 

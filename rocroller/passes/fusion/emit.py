@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from math import prod
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from rocroller.ir.dtypes import DType, bool_
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Buffer, Node, Region, Shape, parameters_like
 from rocroller.passes.fusion.axes import Tiling
+from rocroller.passes.fusion.shifting import Skew
 from rocroller.passes.fusion.terms import Fused, Term
 from rocroller.passes.tiling import next_power_of_two
 
@@ -81,10 +82,18 @@ class Emitter:
         self.spans, self.values, self.part = {}, ChainMap(), None
         for axis, (start, stop, size) in zip(self.tiling.parallel, bounds, strict=True):
             self.spans[axis] = start, tile_size(start, stop, size)
+        if skew := self.tiling.skew:
+            start, stop, size = bounds[place := self.tiling.parallel.index(skew.axis)]
+            self.spans[skew.axis], bounds[place] = (
+                (start, expr.minimum(size, stop - start)),
+                (start, stop - 1, size - skew.sector),
+            )
         for axis in {*self.kernel.inner, *self.tiling.whole} - set(self.tiling.looped):
             self.spans[axis] = 0, expr.minimum(sizes[axis], extents[axis])
             if least := self.tiling.least.get(axis):  # so that the elements before it need no masks
-                self.spans[axis] = 0, expr.call("clip", extents[axis], least, sizes[axis], lo=least, hi=sizes[axis])
+                shift = self.local(self.tiling.shift.distance) if self.tiling.shift else 0
+                most = sizes[axis] - int(expr.highest(shift))
+                self.spans[axis] = 0, expr.call("clip", extents[axis], least, most, lo=least, hi=most) + shift
         if split:
             self.part = self.surroundings.variable()
             bounds.append((self.part, self.part_count, 1))
@@ -191,7 +200,27 @@ class Emitter:
         if self.part is not None and term in self.kernel.statements and axes.isdisjoint(self.tiling.looped):
             attrs["when"] = expr.all_of([attrs["when"], expr.zero(self.part)])
         args = [self.spread(operand, axes) for operand in term.operands]
+        if term.op is ops.STORE and self.tiling.skew:
+            return self.store_skewed(term, args[0], self.tiling.skew)
         return self.b.emit(term.op, args, bool_ if term.op is ops.STORE else term.node.dtype, self.shape(axes), **attrs)
+
+    def store_skewed(self, store: Term, tile: Node, skew: Skew) -> Node:
+        (axis, sector, distance), at = skew, list[Index](expr.positions(len(self.axes)))
+        along, place = expr.position(axis), self.axes.index(axis)
+        shape = *tile.shape[:place], self.tiling.sizes[axis] - sector, *tile.shape[place + 1 :]
+        is_real = expr.at_most(distance, along), expr.less(along - distance, self.kernel.extents[axis] - sector)
+        when, offset = self.local(expr.all_of(is_real)), (store.attrs["offset"] - along) // sector * sector + along
+        at[place] += sector - self.local(distance)
+        moved = self.b.emit(ops.VIEW, [tile], tile.dtype, shape, index=tuple(at), when=when, is_staged=True)
+        start, length = self.spans[axis][0], self.kernel.extents[axis] - sector
+        is_inside = self.b.number(expr.all_of([expr.less(0, start), expr.at_most(start + shape[place], length)]), bool_)
+
+        def arm(**attrs: Any) -> None:
+            self.b.emit(ops.STORE, [moved], shape=shape, **(store.attrs | attrs | {"offset": self.local(offset)}))
+
+        arms = [self.b.record((), arm), self.b.record((), partial(arm, when=when, has_ragged_ends=True))]
+        self.b.nest(ops.BRANCH, [is_inside], arms)
+        return moved
 
     def keep_axes(self, x: Node, axes: Sequence[int | None]) -> Node:
         """A tile with only these of the kernel's axes, in this order. None is a new axis."""
@@ -225,7 +254,12 @@ class Emitter:
         return self.reduce_inner(term, self.operands(term))
 
     def operands(self, term: Term) -> Values:
-        return [self.spread(operand, self.axes) for operand in term.operands]
+        values = [self.spread(operand, self.axes) for operand in term.operands]
+        if not self.tiling.shift:
+            return values
+        is_real = self.local(self.tiling.shift.is_real)
+        mask = self.b.number(is_real, bool_, values[0].shape)
+        return [self.b.apply(ops.WHERE, mask, *pair) for pair in zip(values, term.node.attrs["identity"], strict=True)]
 
     def fold_rows(self, wave: Sequence[Term]) -> dict[Term, Values]:
         """One loop for all. Where the order is free, trips combine element by element, and threads meet only once."""
@@ -233,7 +267,8 @@ class Emitter:
             return self.reduce_one_trip(wave)
         if wave[0].node.attrs["identity"] is None:
             return {term: self.fold_in_order(term) for term in wave}
-        rows, sizes = self.shape(self.tiling.parallel), self.tiling.sizes
+        rows, last, pieces = self.shape(self.tiling.parallel), self.tiling.looped[-1], self.tiling.pieces
+        sizes = self.tiling.sizes | {last: self.tiling.sizes[last] // pieces}
         whole = tuple(sizes[axis] if axis in self.kernel.inner else n for axis, n in zip(self.axes, rows, strict=True))
 
         def padded(x: Node, neutral: Node) -> Node:
@@ -244,9 +279,20 @@ class Emitter:
             wide = self.b.view(x, whole, at, is_real)
             return self.b.apply(ops.WHERE, self.b.number(is_real, bool_, whole), wide, neutral)
 
+        def piece(first: int) -> Values:
+            start, size = span = self.spans[last]
+            rest = expr.maximum(size - first, 0) if first else size
+            self.spans[last], self.values = (start + first, expr.minimum(sizes[last], rest)), self.values.new_child()
+            latest = [x for term in wave for x in map(padded, self.operands(term), self.identity(term, whole))]
+            self.spans[last], self.values = span, self.values.parents
+            return latest
+
+        def merged(earlier: Values, later: Values) -> Values:
+            pairs = zip(_by_term(wave, earlier), _by_term(wave, later), strict=True)
+            return [x for (term, left), (_, right) in pairs for x in self.combine(term, left, right, 1)]
+
         def accumulate(*so_far: Node) -> Values:
-            latest = {term: list(map(padded, self.operands(term), self.identity(term, whole))) for term in wave}
-            return [x for term, earlier in _by_term(wave, so_far) for x in self.combine(term, earlier, latest[term], 1)]
+            return reduce(merged, [piece(n * sizes[last]) for n in range(pieces)], so_far)
 
         initial = [x for term in wave for x in self.identity(term, whole)]
         totals = self.loop(self.tiling.looped, [x for term in wave for x in term.operands], initial, accumulate)

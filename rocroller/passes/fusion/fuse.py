@@ -35,8 +35,9 @@ class _Fuser:
         self.stored: dict[Node, Buffer] = {}
         self.variables = 0
 
-    def temporary(self, dtype: DType, shape: Shape) -> Buffer:
-        self.buffers.append(Buffer.allocated(f"between{len(self.buffers)}", Role.TEMPORARY, dtype, shape))
+    def temporary(self, dtype: DType, shape: Shape, ends_in_zeros: bool = False) -> Buffer:
+        buffer = Buffer.allocated(f"between{len(self.buffers)}", Role.TEMPORARY, dtype, shape)
+        self.buffers.append(replace(buffer, ends_in_zeros=ends_in_zeros))
         return self.buffers[-1]
 
     def variable(self) -> Var:
@@ -81,6 +82,8 @@ class _Fuser:
     def emit(self, builder: Builder, kernel: Fused) -> None:
         merge_axes(kernel, self.context)
         tiling = choose_tiling(kernel, self.context)
+        for copier in tiling.shift.apply(tiling.sizes[kernel.inner[0]], self.temporary) if tiling.shift else ():
+            Emitter(builder, self, copier, choose_tiling(copier, self.context)).emit()
         Emitter(builder, self, kernel, tiling).emit()
         lines = sorted({term.node.line.number for term in kernel.terms if term.node.line})
         work = sorted({term.op.name for term in kernel.terms} - {"view", "parameter", "constant", "number"})

@@ -18,10 +18,12 @@ from rocroller.passes.context import Context
 from rocroller.passes.fusion.axes import longest_resident
 from rocroller.passes.fusion.cuts import is_inline
 from rocroller.passes.fusion.emit import Spreader
-from rocroller.passes.tiling import LONGEST_RESIDENT_ROW
+from rocroller.passes.tiling import LONGEST_RESIDENT_ROW, at_most, is_large
 
 _MOST_UNROLLED = 16  # elements, where the shape is constant
 _MOST_FOLLOWING = 256  # nodes looked at after a reduction, or a long chain of them would take quadratic time
+_ALIGNED_ROW = 8  # elements
+_WRAPPED_ROWS, _FEWEST_WRAPS = (64, 8), 128  # enough for whole cache lines, or at least whole vectors
 _EXACT_LENGTHS, _MASKED_LENGTH = (2, 3, 4, 8), 8  # of an axis that varies; few, since each is a compile of its own
 
 
@@ -65,7 +67,7 @@ class _Restater(Rewriter):
 
     def visit(self, old: Node) -> None:
         self.line = old.line
-        ways = (self.taken.get, self.from_moments, self.unrolled, self.summed, self.with_exponentials)
+        ways = (self.taken.get, self.from_moments, self.unrolled, self.summed, self.with_exponentials, self.wrapped)
         if old in self.reductions and (results := next(filter(None, (way(old) for way in ways)), None)):
             self.new.update(zip(old.results, results, strict=True))
         else:
@@ -134,6 +136,49 @@ class _Restater(Rewriter):
         if _is_sum(node) and len(items) > 4:  # so that a target can add two neighbours with one instruction
             items = [reduce(combined, items[first::2]) for first in range(2)]
         return reduce(combined, items)
+
+    # Columns
+
+    def is_of_dense_rows(self, node: Node) -> bool:
+        """Whether all that a reduction takes comes from rows that follow one another, and has no other use."""
+        rows, cone = expr.position(0) * node.args[0].shape[1] + expr.position(1), list(dict.fromkeys(node.args))
+        gaps = []
+        for x in cone:
+            if x.op is ops.LOAD and not x.args and x.attrs["when"] == 1:
+                gaps += [expr.slope(x.attrs["offset"] - rows, at) for at in expr.positions(2)]
+            elif x.op.arity and len(cone) < _MOST_FOLLOWING:
+                cone += [arg for arg in dict.fromkeys(x.args) if arg not in cone and arg.op is not ops.CONSTANT]
+            else:
+                return False
+        if not {node, *cone}.issuperset(user for x in cone for user in self.users[x]):
+            return False
+        conditions = [0 if gap is None or not self.facts.is_host(gap) else expr.zero(gap) for gap in gaps]
+        return self.facts.prefers(expr.all_of(conditions), "the rows of each array follow one another in memory")
+
+    def wrapped(self, node: Node) -> Sequence[Node]:
+        """Long columns of misaligned rows. Several rows at a time are one aligned row, so those are reduced first."""
+        shape, identity, facts = node.args[0].shape, node.attrs["identity"], self.facts
+        if len(shape) != 2 or node.attrs["axes"] != (0,) or identity is None or not all(map(facts.is_host, shape)):
+            return ()
+        height, width = shape
+        if width == 1 or not is_large(height * width, self.context) or not self.is_of_dense_rows(node):
+            return ()
+        if not facts.prefers(expr.less(0, width % _ALIGNED_ROW), "rows are ragged"):
+            return ()
+        count = next((n for n in _WRAPPED_ROWS if not at_most(height, n * _FEWEST_WRAPS, self.context)), None)
+        if count is None:
+            return ()
+        values, (p0, p1, p2) = [self.current(x) for x in node.args], expr.positions(3)
+
+        def region() -> Region:
+            return substituting({}).rewrite_region(self.rewrite_region(node.regions[0]))
+
+        wraps = [self.view(x, (height // count, count, width), (p0 * count + p1, p2)) for x in values]
+        totals, few = self.reduce(wraps, (0,), region(), identity), (count, width)
+        is_left = expr.less(p0, height % count)
+        rests = [self.view(x, few, (height // count * count + p0, p1), is_left) for x in values]
+        rests = [self.apply(ops.WHERE, self.number(is_left, bool_, few), *x) for x in zip(rests, identity, strict=True)]
+        return self.reduce(Spreader(self, few).spread(region(), [*totals, *rests]), (0,), region(), identity)
 
     # Variances
 
