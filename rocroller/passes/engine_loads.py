@@ -9,30 +9,37 @@ from rocroller.ir import expr, ops
 from rocroller.ir.expr import Index
 from rocroller.ir.facts import Facts
 from rocroller.ir.nodes import Node
-from rocroller.ir.target import Target
+from rocroller.passes.accesses import VECTOR_BYTES
+from rocroller.passes.context import Context
 from rocroller.passes.grids import alike_in_pairs
 from rocroller.passes.simplify import as_load
 
 _LINE_BYTES = 128
 
 
-def suits_engine(products: Sequence[Node], target: Target) -> bool:
-    """Whether they multiply plain loads, of types that a group instruction takes."""
-    types = {row.operands for row in target.group_instructions}
-    return bool(target.has_copy_engine and products) and all(
-        (product.args[0].dtype, product.args[1].dtype) in types
-        and all((load := as_load(x)) and not load.args and load.attrs["when"] == 1 for x in product.args[:2])
-        for product in products
-    )
+def suits_engine(products: Sequence[Node], context: Context) -> bool:
+    """Whether they multiply plain loads of aligned rows, of types that a group instruction takes."""
+    types = {row.operands for row in context.target.group_instructions if context.target.has_copy_engine}
+    if not products or any((x.args[0].dtype, x.args[1].dtype) not in types for x in products):
+        return False
+    operands = [operand for product in products for operand in product.args[:2]]
+    if not all((load := as_load(x)) and not load.args and load.attrs["when"] == 1 for x in operands):
+        return False
+    aligned = [expr.zero(stride % VECTOR_BYTES) for x in operands for stride in _row_strides(x, context.facts)]
+    return context.facts.prefers(expr.all_of(aligned), "the operands' rows are aligned to 16 bytes")
 
 
 def lines_in_row(operand: Node, facts: Facts) -> Index:
     """The cache lines that a line's worth of a row touches. The engine's time goes by those."""
+    return 1 + expr.select(expr.any_of(expr.less(0, x % _LINE_BYTES) for x in _row_strides(operand, facts)), 1, 0)
+
+
+def _row_strides(operand: Node, facts: Facts) -> list[Index]:
+    """In bytes, along those of its matrix's axes on which elements are not adjacent."""
     load = as_load(operand)
     axes = [axis for axis, size in enumerate(load.shape) if size != 1][-2:] if load else ()
     strides = [expr.slope(load.attrs["offset"], expr.position(axis)) for axis in axes if load]
-    long = [x * operand.dtype.itemsize for x in strides if x is not None and x != 1 and facts.is_host(x)]
-    return 1 + expr.select(expr.any_of(expr.less(0, stride % _LINE_BYTES) for stride in long), 1, 0)
+    return [x * operand.dtype.itemsize for x in strides if x is not None and x != 1 and facts.is_host(x)]
 
 
 def fetched_bytes(loop: Node, grid: Node, facts: Facts) -> tuple[Index, Index]:

@@ -13,7 +13,6 @@ from rocroller.ir.expr import Index, Var
 from rocroller.ir.facts import spoken
 from rocroller.ir.loop_costs import ROW_BYTES, deepest, tile_at
 from rocroller.ir.nodes import Buffer, Node, Program
-from rocroller.ir.target import Target
 from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.engine_loads import lines_in_row, suits_engine
@@ -56,11 +55,12 @@ def at_most(extent: Index, limit: int, context: Context) -> bool:
     return facts.is_host(extent) and facts.prefers(expr.at_most(extent, limit), f"{spoken(extent)} is at most {limit}")
 
 
-def tile_limits(product: Node, target: Target, itemsize: int, sums: int = 1) -> tuple[int, int, int]:
+def tile_limits(product: Node, context: Context, itemsize: int, sums: int = 1) -> tuple[int, int, int]:
     """The largest area of a product's tile, where so many share the registers, and the steps of its sides."""
+    target = context.target
     largest = target.unit_registers // 2 // sums // max(itemsize // 2, 1)
     step = max((row.rows for row in target.group_instructions), default=1)
-    if itemsize != 2 or not suits_engine([product], target):
+    if itemsize != 2 or not suits_engine([product], context):
         return max(largest, _SCALAR_AREA), step, step
     # Operands then take no registers. Columns that lie across k come in whole panels.
     return max(largest * 9 // 8, _SCALAR_AREA), step, step if _lies_across(product) else step // 2
@@ -72,10 +72,10 @@ def product_tile(
     """The (m, n, k) tile that the model finds fastest, where `count` products share the registers."""
     target, facts, form = context.target, context.facts, product_form(products, context)
     itemsize, is_native, extents = form.itemsize, form.is_native, (*extents[:2], extents[2] // form.packing)
-    largest, *steps = tile_limits(products[0], target, itemsize, count * form.sums)
+    largest, *steps = tile_limits(products[0], context, itemsize, count * form.sums)
     may_share = int(count == 1 and context.config.stream_k != "off")
     known = [x if facts.is_host(x) else _LONG for x in (*extents, batches)]
-    limits, chip = (largest if is_native else _SCALAR_AREA, *steps), target.chip(suits_engine(products, target))
+    limits, chip = (largest if is_native else _SCALAR_AREA, *steps), target.chip(suits_engine(products, context))
     lines = [lines_in_row(x, facts) if chip.has_engine else 1 for x in products[0].args[:2]]
     plan = expr.call("best_product_tile", *known, itemsize, *lines, *limits, may_share, *chip)
     choice = facts.example(plan)
@@ -83,7 +83,7 @@ def product_tile(
     *sides, depth = tile_at(choice, itemsize)
     rows, columns = map(max, sides, form.least)
     depth = min(depth, deepest(rows, columns, itemsize, chip.has_engine))
-    if form.is_coarse and 3 * (rows + columns) * ROW_BYTES[1] <= target.shared_bytes:
+    if form.is_coarse and chip.has_engine and 3 * (rows + columns) * ROW_BYTES[1] <= target.shared_bytes:
         depth = ROW_BYTES[1]  # two pieces, so that one runs while the other is added
     deeper = 2 if max(form.least) > 1 and min(rows, columns) == 16 else form.packing  # lines of packed weights
     depth = gcd(depth * deeper, form.block) if is_native else _SCALAR_DEPTH

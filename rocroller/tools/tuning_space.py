@@ -26,7 +26,7 @@ _SCHEDULERS = ("priority", "cooperative", "round_robin")
 
 def rounds(request: Request) -> Iterator[Round]:
     """An option that the user has set is left as it is."""
-    config, nodes = request.config, request.traced.body.body
+    config, nodes = request.config, request.run_passes(request.context(shrink=0), "align_operands").body.body
     products = [node for node in nodes if node.op is ops.DOT]
     if config.tile is None and products:
         largest = max(products, key=lambda node: evaluate(expr.product(node.shape), request.values))
@@ -55,6 +55,7 @@ def _product_tiles(product: Node, request: Request) -> list[tuple[int, int, int]
     """The few that the compiler's model likes best."""
     target, (*batches, m, n) = request.target, (evaluate(size, request.values) for size in product.shape)
     k, itemsize = evaluate(product.args[0].shape[-1], request.values), product.args[0].dtype.itemsize
-    limits, chip = tile_limits(product, target, itemsize), target.chip(suits_engine([product], target))
+    context = request.context(shrink=0)
+    limits, chip = tile_limits(product, context, itemsize), target.chip(suits_engine([product], context))
     times = product_times(m, n, k, prod(batches), itemsize, 1, 1, *limits, 1, *chip)
     return [tile_at(place, itemsize) for place in sorted(times, key=times.__getitem__)[:_TILES_TRIED]]

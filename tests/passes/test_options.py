@@ -46,3 +46,9 @@ def test_each_operand_may_bypass_shared_memory(routes, shared_bytes):
 def test_bad_routes_are_named(routes):
     with pytest.raises(ValueError, match="option operands"):
         rr.Config(operands=routes)
+
+
+def test_a_products_tile_is_not_that_of_the_kernels_around_it():
+    kernel = rr.kernel(lambda a, b, c: (a @ b, c + 1), tile=(128, 32, 64))
+    a, b = rr.spec((2, 86, 3520), rr.float16), rr.spec((2, 3520, 673), rr.float16)
+    assert len(kernel.compile(a, b, rr.spec((200, 50, 70), rr.float32), target="gfx942").kernels) >= 3

@@ -64,15 +64,15 @@ def longest_resident(across: bool, is_read_twice: bool, context: Context) -> int
     return limit
 
 
-def choose_tiling(kernel: Fused, context: Context) -> Tiling:
-    return _product_tiling(kernel, context) if kernel.product else _Streaming(kernel, context).choose()
+def choose_tiling(kernel: Fused, given: tuple[int, ...], context: Context) -> Tiling:
+    return _product_tiling(kernel, context) if kernel.product else _Streaming(kernel, given, context).choose()
 
 
 class _Streaming:
     """The choice for a kernel without products. Its rows are the parallel axes, fastest first."""
 
-    def __init__(self, kernel: Fused, context: Context) -> None:
-        self.kernel, self.context, self.fastest = kernel, context, _contiguous_axes(kernel)
+    def __init__(self, kernel: Fused, given: tuple[int, ...], context: Context) -> None:
+        self.kernel, self.given, self.context, self.fastest = kernel, given, context, _contiguous_axes(kernel)
         self.rows = self.fastest_first(kernel.stored if kernel.rows is None else kernel.rows)
         self.across = bool(kernel.inner and self.fastest) and self.fastest[0] in self.rows  # as in sums of columns
         self.is_of_points = self.across and len(self.rows) > 1 and expr.highest(kernel.extents[self.rows[0]]) <= _TINY
@@ -107,7 +107,7 @@ class _Streaming:
             self.share(rows, self.budget, transposes=True)
             if self.is_large and len(rows) > 1 and not self.widen_transposition():
                 self.shorten_rows()
-        if given := self.context.config.tile_shape:
+        if given := self.given:
             tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
             result.sizes |= {axis: size for axis, size in tiled if axis in rows and len(given) <= len(kernel.stored)}
         if len(rows) + len(kernel.inner) > 1:
@@ -143,7 +143,7 @@ class _Streaming:
     def shift(self, limit: int) -> Shift | None:
         """For long misaligned rows. Words move well one at a time, unless they crowd a cluster's registers."""
         kernel, context = self.kernel, self.context
-        if not self.is_large or self.across or len(kernel.inner) > 1 or not self.full or context.config.tile_shape:
+        if not self.is_large or self.across or len(kernel.inner) > 1 or not self.full or self.given:
             return None
         shortest = 2 * self.budget if self.widest < 4 else tiling.LONGEST_RESIDENT_ROW
         extent = kernel.extents[kernel.inner[0]]
@@ -155,7 +155,7 @@ class _Streaming:
     def widen_transposition(self) -> bool:
         """Memory is slow where tiles share a sector, so loads should have few ends, and stores end between sectors."""
         context, kernel, result = self.context, self.kernel, self.result
-        if len(self.fastest) != 2 or self.rows[:2] != self.fastest or context.config.tile_shape:
+        if len(self.fastest) != 2 or self.rows[:2] != self.fastest or self.given:
             return False
         if any(tiling.at_most(kernel.extents[axis], _COLUMNS, context) for axis in self.fastest):
             return False

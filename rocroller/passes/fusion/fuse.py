@@ -23,14 +23,16 @@ def fuse(program: Program, context: Context) -> Program:
     """Group statements on whole arrays into the fewest kernels that pay, and write each as a grid of tiles.
 
     Outside grids there remain control flow, and the scalars that it needs, loaded from temporaries."""
-    fuser = _Fuser(context)
+    has_product, tile = any(node.op is ops.DOT for node in program.body.walk()), context.config.tile_shape
+    fuser = _Fuser(context, () if has_product and len(tile) == 3 else tile)
     body = fuser.fuse(program.body)
     return replace(program, buffers=(*program.buffers, *fuser.buffers), body=body)
 
 
 class _Fuser:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, tile: tuple[int, ...]) -> None:
         self.context, self.aliasing = context, Aliasing(context.facts)
+        self.tile = tile  # the option, for kernels without products, unless it is a product's (m, n, k)
         self.buffers: list[Buffer] = []
         self.stored: dict[Node, Buffer] = {}
         self.variables = 0
@@ -80,10 +82,11 @@ class _Fuser:
         return builder.region
 
     def emit(self, builder: Builder, kernel: Fused) -> None:
-        merge_axes(kernel, self.context)
-        tiling = choose_tiling(kernel, self.context)
+        if len(self.tile) < 2 or kernel.product:  # the user's tile speaks of the axes as they are
+            merge_axes(kernel, self.context)
+        tiling = choose_tiling(kernel, self.tile, self.context)
         for copier in tiling.shift.apply(tiling.sizes[kernel.inner[0]], self.temporary) if tiling.shift else ():
-            Emitter(builder, self, copier, choose_tiling(copier, self.context)).emit()
+            Emitter(builder, self, copier, choose_tiling(copier, (), self.context)).emit()
         Emitter(builder, self, kernel, tiling).emit()
         lines = sorted({term.node.line.number for term in kernel.terms if term.node.line})
         work = sorted({term.op.name for term in kernel.terms} - {"view", "parameter", "constant", "number"})

@@ -13,8 +13,6 @@ from rocroller.passes.fusion.terms import Fused
 def merge_axes(kernel: Fused, context: Context) -> None:
     """Make one axis of two wherever every access steps from the end of one row to the start of the next."""
     groups = [kernel.stored] if kernel.rows is None else [kernel.rows, kernel.inner]
-    if len(context.config.tile_shape) > 1 and not kernel.product:
-        return  # the user's tile speaks of the axes as they are
     for group in groups:
         for outer, inner in list(pairwise(group)):
             if not kernel.product or (outer not in kernel.product and inner != kernel.product[1]):

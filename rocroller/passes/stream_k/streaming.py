@@ -66,7 +66,7 @@ def _choose(grid: Node, found: SumLoop, context: Context) -> Shares | None:
         return None
     is_separable = bool(_separable(grid, found, context))
     products = [node for node in found.loop.regions[0].body if node.op is ops.DOT]
-    chip = target.chip(suits_engine(products, target))._replace(units=units)
+    chip = target.chip(suits_engine(products, context))._replace(units=units)
     multiplying, loaded, summed, _ = trip_of(found.loop, target)
     fetched, spared = fetched_bytes(found.loop, grid, facts) if chip.has_engine else (loaded, 0)
     plan = expr.call("best_sharing", tiles, trips, multiplying, fetched, summed, spared, int(is_separable), *chip)
