@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from functools import partial
+from random import Random
 
 import numpy as np
 import pytest
@@ -23,14 +24,25 @@ def checked(call, expected):
     return call
 
 
-def product(m, n, k, layout="a@b.T", dtype=torch.float16, function=lambda a, b: a @ b):
+def product(m, n, k, layout="a@b.T", dtype=torch.float16, function=lambda a, b: a @ b, with_triton=True):
     shapes = zip(((m, k), (k, n)), layout.split("@"), strict=True)
     a, b = (
         random(*shape[::-1], dtype=dtype, seed=seed).T if "T" in side else random(*shape, dtype=dtype, seed=seed)
         for seed, (shape, side) in enumerate(shapes)
     )
     ours = checked(partial(rr.kernel(function), a, b), expected := a @ b)
-    return {"rocroller": ours, "cuBLAS": lambda: a @ b, **triton_hopper.products(a, b, expected)}
+    tritons = triton_hopper.products(a, b, expected) if with_triton else {}
+    return {"rocroller": ours, "cuBLAS": lambda: a @ b, **tritons}
+
+
+def random_shapes(count):
+    """Nothing is fitted to these. Their rows are multiples of 16 bytes, which cuBLAS needs to be fast."""
+    chance, shapes = Random(2027), []
+    while len(shapes) < count:
+        m, n, k = (round(2 ** chance.uniform(*powers)) for powers in ((0, 14), (3, 11), (3, 12)))
+        if 10**7 < m * 8 * n * 8 * k < 2 * 10**11:
+            shapes.append((m, 8 * n, 8 * k, chance.choice(["a@b", "a@b.T"])))
+    return shapes
 
 
 def bias_and_gelu(x, w, bias):
@@ -84,9 +96,9 @@ SQUARES = {
         (2048, 4096, 8192), ("a@b", "a@b.T", "a.T@b", "a.T@b.T"), ("float16", "bfloat16")
     )
 }
-RACES = (
-    FUSED | ATTENTIONS | AWKWARDS | SQUARES | {"tile level": partial(product, 4096, 4096, 4096, "a@b", function=matmul)}
-)
+RANDOMS = {"random {}x{}x{} {}".format(*x): partial(product, *x, with_triton=False) for x in random_shapes(60)}
+TILE_LEVEL = {"tile level": partial(product, 4096, 4096, 4096, "a@b", function=matmul)}
+RACES = FUSED | ATTENTIONS | AWKWARDS | SQUARES | TILE_LEVEL | RANDOMS
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +135,12 @@ def test_the_awkward_products_together(outcomes, peer, least):
     mean = statistics.geometric_mean(outcomes[name][peer] / outcomes[name]["rocroller"] for name in AWKWARDS)
     print(f"\nawkward products: {mean:.2f}x {peer} in geometric mean")
     assert mean >= least
+
+
+def test_products_of_random_shapes_together(outcomes):
+    mean = statistics.geometric_mean(speeds(outcomes, name)["cuBLAS"] for name in RANDOMS)
+    print(f"\nrandom products: {mean:.2f}x cuBLAS in geometric mean")
+    assert mean >= 0.95
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)

@@ -15,6 +15,7 @@ FAMILIES = {
     "square products, 16-bit": (r"\d+ cubed .* b?float16", ("cuBLAS", "Triton")),
     "square products, 8-bit": (r".*(fp8|float8).*", ("cuBLAS", "Triton")),
     "awkward products": (r"\d+x\d+x\d+", ("cuBLAS", "Triton")),
+    "products of random shapes": (r"random .*", ("cuBLAS",)),
     "fused layers": (r"bias and GELU|SwiGLU", ("torch", "torch.compile")),
     "attention": (r"attention \d+( causal)?", ("cuDNN", "Triton")),
     "norms, sums, transposes": (r".* of \d+ float\d+", ("Triton", "torch.compile")),

@@ -1,5 +1,6 @@
 """torch, CuPy and JAX on a real NVIDIA GPU. `pytest -k cuda` runs these, and every other test that needs one."""
 
+import gc
 import os
 
 import numpy as np
@@ -92,6 +93,7 @@ def test_a_graph_captures_a_call(torch, is_warm):
     x, index, graph = torch.ones(200, device="cuda"), torch.arange(200, device="cuda"), torch.cuda.CUDAGraph()
     if is_warm:
         checked(x, index)
+    gc.collect()  # of other tests' graphs: torch breaks a capture if it destroys one meanwhile
     with torch.cuda.graph(graph):
         result = checked(x, index)
     for value in (2, 5):
@@ -103,6 +105,19 @@ def test_a_graph_captures_a_call(torch, is_warm):
     graph.replay()
     with pytest.raises(IndexError):
         rr.synchronize()
+
+
+def test_memory_of_ours_may_go_back_to_the_driver_during_a_capture(torch):
+    with rr.device("cuda:0"):
+        doomed = rr.kernel(lambda x, size: rr.zeros(size, x.dtype) + x[0])(rr.asarray(floats(4)), 3 << 28)
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    gc.collect()
+    with torch.cuda.graph(graph):
+        del doomed
+        gc.collect()
+        result = x + 1
+    graph.replay()
+    assert result.tolist() == [2] * 4
 
 
 def test_a_bad_index_in_torch_tensors_leaves_the_gpu_usable(torch):
