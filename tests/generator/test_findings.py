@@ -137,3 +137,14 @@ def test_a_loop_shorter_than_its_tile_takes_a_whole_tiles_scales(is_clipped, dev
         out = np.zeros(2, np.float32)
         run(np.ones((2, 64), np.float32), np.float32([[2, 100], [3, 100]]), out)
         assert out.tolist() == [64, 96]
+
+
+def test_a_roll_along_a_ragged_tile_whose_size_could_be_guessed_to_be_zero(device):
+    @rr.kernel
+    def roll(x, out):
+        for m, n in rr.grid((256, 1), (256, 7)):
+            out[m, n] = np.roll(x[m, n] + 1, 2, 1)
+
+    x = np.arange(256, dtype=np.uint8).reshape(256, 1)
+    roll(x, out := np.zeros_like(x))
+    assert (out == np.roll(x + 1, 2, 1)).all()

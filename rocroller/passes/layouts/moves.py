@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import combinations, product
 from math import gcd
 from typing import Any, NamedTuple
@@ -203,7 +204,8 @@ def panelled(sizes: Sequence[int], along: int, itemsize: int, unit: int = 0) -> 
 def choose_arrangement(writer: Layout, reader: Layout, index: View, itemsize: int, target: Target) -> Arrangement:
     """The order and the swizzle that cost the writer and the reader the fewest cycles."""
     whole, unknown = expr.positions(writer.rank), expr.free_variables(index) - {*expr.positions(reader.rank)}
-    index = tuple(expr.substitute(at, dict.fromkeys(unknown, 1)) for at in index)  # a likely case is better than none
+    with suppress(ZeroDivisionError):  # a likely case is better than none, unless it is one with an empty tile
+        index = tuple(expr.substitute(at, dict.fromkeys(unknown, 1)) for at in index)
 
     def plans(arrangement: Arrangement) -> tuple[SharedAccess, SharedAccess]:
         write = plan_access(arrangement, writer, whole, itemsize, (), target.wave)
