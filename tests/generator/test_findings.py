@@ -148,3 +148,14 @@ def test_a_roll_along_a_ragged_tile_whose_size_could_be_guessed_to_be_zero(devic
     x = np.arange(256, dtype=np.uint8).reshape(256, 1)
     roll(x, out := np.zeros_like(x))
     assert (out == np.roll(x + 1, 2, 1)).all()
+
+
+def test_sorting_a_tile_that_is_made_of_indices_alone_compiles_in_good_time(device):
+    @rr.kernel
+    def order(shift, out):
+        for m in rr.grid(out.shape[0], 2):
+            keys = (rr.arange(100).astype(np.int32) * 7 + shift[0]) % 100
+            out[m, :] = np.argsort(keys)
+
+    order(np.int32([3]), out := np.zeros((3, 100), np.int64))
+    assert (out == np.argsort((np.arange(100) * 7 + 3) % 100)).all()

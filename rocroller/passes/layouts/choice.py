@@ -34,6 +34,7 @@ _LEAST_OPERAND_RUN = 4  # bytes that a lane loads of a product's small operand, 
 _TINY = 4  # elements along an axis, such as a point's coordinates
 _SHUFFLED_LANES = 16
 _MANY_REDUCTIONS = 8
+_MOST_FREE_VIEWS = 16
 _SEVERAL = 2
 _SCANNED_RUN = 16  # adjacent elements in a lane, where combining costs more than the accesses lose
 _CHEAP = (
@@ -79,6 +80,7 @@ class LayoutChoice:
         self.indices, self.context, self.target = indices, context, context.target
         self.groups: dict[Node, _Group] = {}
         self.schemes: dict[Node, Scheme | GroupScheme] = {}
+        self.views: dict[Node, dict[Node, int]] = {}  # by free tile: those it is made of, and the views behind each
         nodes = list(grid.regions[0].walk())
         for node in nodes:
             self.enrol(node)
@@ -105,11 +107,20 @@ class LayoutChoice:
 
     def enrol(self, node: Node) -> None:
         is_computed = node.op.arity or node.op is ops.VIEW or node.op is ops.CONSTANT or node.op is ops.NUMBER
-        if is_computed and self.groups.keys().isdisjoint(node.args):
+        if is_computed and self.groups.keys().isdisjoint(node.args) and self.may_be_free(node):
             return
         for tile in (node, *node.results, *(param for region in node.regions for param in region.params)):
             if not _operand(tile).is_single:
                 self.groups[tile] = _Group(_operand(tile).sizes, [tile])
+
+    def may_be_free(self, node: Node) -> bool:
+        """Each view of a free tile computes it again, so views of views, as in a sort, would take exponential time."""
+        behind = {view: count for arg in node.args for view, count in self.views.get(arg, {}).items()}
+        if node.op is ops.VIEW:
+            behind = {} if node.args[0].is_single else {node: 1 + sum(behind.values())}
+        if behind and not node.is_single:
+            self.views[node] = behind
+        return sum(behind.values()) <= _MOST_FREE_VIEWS
 
     def join(self, tiles: Iterable[Node]) -> None:
         groups = sorted({self.groups[x]: None for x in tiles if x in self.groups}, key=lambda g: -len(g.members))
