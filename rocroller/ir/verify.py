@@ -136,6 +136,7 @@ class _Verifier:
             unknown = [variable for variable in x.free if variable.key not in variables and variable.key not in local]
             self.require(not unknown, node, f"uses {unknown}, which nothing binds there")
         if node.op is ops.BIND:
+            self.require(variables.isdisjoint(bound), node, "binds a variable that has a value already")
             variables |= bound
         for region in node.regions:
             self.region(region, defined, variables | bound)

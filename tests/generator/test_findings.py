@@ -159,3 +159,17 @@ def test_sorting_a_tile_that_is_made_of_indices_alone_compiles_in_good_time(devi
 
     order(np.int32([3]), out := np.zeros((3, 100), np.int64))
     assert (out == np.argsort((np.arange(100) * 7 + 3) % 100)).all()
+
+
+def test_each_trip_of_an_unrolled_loop_has_its_own_loaded_index(device):
+    @rr.kernel(stages=3, stream_k="off")
+    def gathered(a, b, rows, out):
+        for m in rr.grid(a.shape[0], 16):
+            total = rr.zeros((m, 16), rr.float32)
+            for k in rr.tiles(a.shape[1], 16):
+                total += (a[m, k] + 1) @ b[k, :16]
+                out[rows[k.start // 16], m, :16] = total
+
+    a, b, rows = np.zeros((16, 64), np.float16), np.ones((64, 16), np.float16), np.int32([2, 0, 3, 1])
+    gathered(a, b, rows, out := np.zeros((4, 16, 16), np.float32))
+    assert out[:, 0, 0].tolist() == [32, 64, 16, 48]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from math import prod
@@ -30,7 +31,7 @@ def through_registers(job: Pipeline) -> bool:
     # A compute unit can await only so many bytes, so half of the loads are made as the next trip begins.
     late = _later_half(loads) if ahead == 1 and not _straddles_lines(job) else []
     early = [node for node in loads if node not in late]
-    loads = early + late
+    loads, copies = early + late, itertools.count()
 
     def load(start: Index, nodes: Sequence[Node]) -> list[Node]:
         return [b.add(job.of_trip(node, start)) for node in nodes]
@@ -51,7 +52,11 @@ def through_registers(job: Pipeline) -> bool:
         fill(start, loaded)
 
     def consume(start: Index, carried: Sequence[Node]) -> list[Node]:
-        return job.consume(rings, carried, copier=None if ahead == 1 else substituting({variable: start}))
+        if ahead == 1:
+            return job.consume(rings, carried)
+        number, bound = next(copies), (x.attrs["variable"] for x in job.body.walk() if x.op is ops.BIND)
+        own = {x: Var(f"{x}_{variable}_{number}", x.lo, x.hi) for x in bound}  # a variable has one value in its scope
+        return job.consume(rings, carried, copier=substituting({variable: start} | own))
 
     def trip(start: Index, values: Sequence[Node]) -> list[Node]:
         waiting = *values[count:], *load(start + step, late)
