@@ -173,3 +173,8 @@ def test_each_trip_of_an_unrolled_loop_has_its_own_loaded_index(device):
     a, b, rows = np.zeros((16, 64), np.float16), np.ones((64, 16), np.float16), np.int32([2, 0, 3, 1])
     gathered(a, b, rows, out := np.zeros((4, 16, 16), np.float32))
     assert out[:, 0, 0].tolist() == [32, 64, 16, 48]
+
+
+def test_a_product_whose_depth_is_a_constant_zero_reads_nothing(device):
+    kernel = rr.kernel(lambda a, b: (a[:, :0] + 1) @ (b[:0] + 1))
+    assert (kernel(np.ones((3, 16), np.float16), np.ones((16, 5), np.float16)) == 0).all()

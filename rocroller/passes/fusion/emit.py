@@ -145,7 +145,7 @@ class Emitter:
 
     def repeat(self, stop: Index, step: int, initial: Values, trip: Callable[..., Values], is_once: bool) -> Values:
         """A loop; or its one trip alone, whose loads can then start with those around it."""
-        if is_once:
+        if is_once and stop != 0:  # whose tiles count as whole
             return trip(0, *initial)
         variable = self.surroundings.variable()
         hints = {} if self.tiling.peeled is None else {"fills_gpu": True}  # so Stream-K has nothing to gain
