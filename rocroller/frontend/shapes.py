@@ -95,10 +95,10 @@ def _flip(m: Any, axis: Any = None) -> Tensor:
 
 
 def _groups(old: Shape, new: Shape, equal: Callable[[Index, Index], bool]) -> Iterator[_Group]:
-    """The finest groups whose sizes are known to match. Axes of size 1 are in none."""
+    """The finest groups whose sizes are known to match. Axes of size 1 are in none, and an empty array has one."""
     ours, theirs = ([axis for axis, size in enumerate(dims) if size != 1] for dims in (old, new))
     while ours or theirs:
-        cuts = ((i, j) for i in range(1, len(ours)) for j in range(1, len(theirs)))
+        cuts = ((i, j) for i in range(1, len(ours)) for j in range(1, len(theirs)) if 0 not in old)
         for i, j in cuts:
             if any(
                 equal(expr.product(old[axis] for axis in ours[left]), expr.product(new[axis] for axis in theirs[right]))

@@ -178,3 +178,8 @@ def test_each_trip_of_an_unrolled_loop_has_its_own_loaded_index(device):
 def test_a_product_whose_depth_is_a_constant_zero_reads_nothing(device):
     kernel = rr.kernel(lambda a, b: (a[:, :0] + 1) @ (b[:0] + 1))
     assert (kernel(np.ones((3, 16), np.float16), np.ones((16, 5), np.float16)) == 0).all()
+
+
+def test_an_empty_array_takes_any_empty_shape(device):
+    kernel = rr.kernel(lambda x, n: x[:0].reshape(0, n) + 1)
+    assert kernel(np.ones((2, 8), np.float32), 64).shape == (0, 64)

@@ -107,6 +107,12 @@ def test_workgroups_stay_for_float8_in_scaled_blocks(small_gpu):
     assert_array_equal(kernel(a, scales, b), np.float32(a) * scales.repeat(128, 1) @ np.float32(b).T)
 
 
+@pytest.mark.parametrize("rows", [16, 64])
+def test_a_tile_whose_depth_is_not_whole_instructions_is_padded_with_zeros(small_gpu, rows):
+    a, b = map(np.asfortranarray, operands(rows, 16, 168))
+    run_product(a, b, tile=(rows, 16, 24))
+
+
 def test_lanes_copy_for_group_products_what_is_no_box(small_gpu):
     kernel = rr.kernel(lambda a, b: np.pad(a, ((1, 1), (8, 0))) @ b.T, tile=(128, 64, 64), stream_k="off")
     a, b = floats(140, 256, dtype=np.float16), floats(56, 264, dtype=np.float16, seed=1)

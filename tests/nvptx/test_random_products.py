@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import rocroller as rr
 
 COUNT = int(os.environ.get("ROCROLLER_PRODUCTS", "12"))
+SIDES = (16, 40, 64, 128, 192), (24, 32, 64, 96, 128, 192), (24, 32, 40, 64, 128)
 FUNCTIONS = (
     lambda a, b, c: a @ b,
     lambda a, b, c: np.maximum(a @ b + c, 0),
@@ -36,7 +37,7 @@ def check_a_product(seed, longest):
         numbers.integers(-1, 2, (*batch, *shape[::turn]), np.int8).astype(each)
         for shape, turn, each in zip([(m, k), (k, n), (m, n)], turns, [dtype, dtype, np.float16], strict=True)
     ]
-    sides = random.choice([64, 128, 192]), random.choice([32, 64, 96, 128, 192]), random.choice([32, 64, 128])
+    sides = [random.choice(each) for each in SIDES]
     choices = {"tile": [sides], "stream_k": ["off", "off", "standard", "two_tile"], "stages": [2, 3]}
     options = {name: random.choice(values) for name, values in choices.items() if random.random() < 0.3}
     chosen = random.choice(FUNCTIONS)

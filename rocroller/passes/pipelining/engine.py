@@ -170,12 +170,18 @@ def _edge(job: Pipeline, copy: Node, arrangement: Arrangement, array: TensorMap)
     return {}
 
 
+def _padding_is_summed(job: Pipeline, copy: Node) -> bool:
+    """Whether a product's fragments reach past the tile. Lanes would leave zeros there, and the engine does not."""
+    operands = ((x, 1 - side) for node in job.body.walk() if node.op is ops.DOT for side, x in enumerate(node.args[:2]))
+    return any(copy in x.args and x.layout and x.layout.shape[summed] > x.sizes[summed] for x, summed in operands)
+
+
 def _box(job: Pipeline, copy: Node, load: Node) -> _Box | None:
     axis = contiguous_axis(load.attrs["offset"], load.shape)
     if axis is None or len(load.shape) != 2:
         return None
     arrangement = copy.attrs.get("read_as") or panelled(load.sizes, axis, copy.dtype.itemsize)
-    if arrangement.shape != load.sizes or arrangement.order[0] != axis:
+    if arrangement.shape != load.sizes or arrangement.order[0] != axis or _padding_is_summed(job, copy):
         return None
     box = box_of(load, arrangement, job.loop, job.indices)
     return box and (arrangement, *box)
