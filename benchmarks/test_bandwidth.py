@@ -64,7 +64,9 @@ def stream(kind, n, dtype):
     tritons = {f"Triton:{n}": call for n, call in enumerate(triton_streams.candidates(kind, *arrays.values()))}
     contenders = {"rocroller": partial(kernel, *args), "torch.compile": partial(compiled, *args)}
     for name, call in (contenders | tritons).items():
-        assert (call() - exact).abs().max().item() <= tolerance, name
+        assert (call() - exact).abs_().max().item() <= tolerance, name
+    del exact
+    torch.cuda.empty_cache()  # of the check's float64 arrays, since all the races share the GPU
     return contenders | tritons | {"copy": partial(spare.copy_, source)}
 
 

@@ -40,6 +40,8 @@ def check_a_product(seed, longest):
     sides = [random.choice(each) for each in SIDES]
     choices = {"tile": [sides], "stream_k": ["off", "off", "standard", "two_tile"], "stages": [2, 3]}
     options = {name: random.choice(values) for name, values in choices.items() if random.random() < 0.3}
+    if options.keys() >= {"tile", "stages"}:  # three of the largest would rightly be refused
+        options["stages"] = 2
     chosen = random.choice(FUNCTIONS)
 
     def function(*stored):
