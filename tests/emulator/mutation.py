@@ -37,6 +37,7 @@ class Verdict(Enum):
     IDLE_BARRIER = "not needed: no accesses that conflict meet across this barrier"
     NEVER_RUN = "missed: no wave of this launch runs it"
     OTHER_PATH = "missed: needed only on a path that no wave of this launch takes"
+    FULL_COUNTER = "missed: it now has the largest count, which the emulator takes for a wait and the replay does not"
     UNEXPLAINED = "missed, although this launch needs it"
 
     @property
@@ -118,10 +119,17 @@ class Subject:
         if "cache" in row.traits:
             return Verdict.OTHER_PATH if self.replay.repeats(address) else Verdict.UNEXPLAINED
         if self.objection(mutant):
-            return Verdict.UNEXPLAINED
+            return Verdict.FULL_COUNTER if self._still_waits_at_the_largest_count(mutant) else Verdict.UNEXPLAINED
         if llvm_objects:
             return Verdict.OTHER_PATH
         return Verdict.IDLE_BARRIER if row.name == "s_barrier" else Verdict.IDLE_WAIT
+
+    def _still_waits_at_the_largest_count(self, mutant):
+        original, weaker = mutant
+        if original.row.name != "s_waitcnt" or weaker.row is not original.row:
+            return False
+        is_largest = any(original.modifier(field) < weaker.modifier(field) == most for field, most in NO_WAIT.items())
+        return is_largest and self.is_caught(Mutant(original, Instruction(table(self.target)["s_nop"], (0,))))
 
     def describe(self, mutant):
         before, after = (instruction_text(each, self.target) if each else "nothing" for each in mutant)
