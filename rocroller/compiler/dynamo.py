@@ -9,9 +9,8 @@ from rocroller.compiler.arguments import Grid
 from rocroller.compiler.kernel import BY_TICKET, Kernel
 
 _compiler = sys.modules["torch"].compiler
-_dispatch = _compiler.disable(
-    Kernel._dispatch
-)  # where a graph breaks at a call, torch would go on to trace our own code
+# Where a graph breaks at a call, torch would go on to trace our own code.
+_dispatch = _compiler.disable(Kernel._dispatch)
 
 
 def call_kernel(ticket: str, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None) -> Any:

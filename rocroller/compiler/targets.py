@@ -55,8 +55,6 @@ def assembly_of(target: Target, code_object: bytes) -> str:
 
 def replacements(target: Target, old: bytes, new: bytes, kernels: Sequence[KernelInfo]) -> tuple[KernelInfo, ...]:
     """What is known of the kernels of an edited code object, which must be launched as the old ones are."""
-    if not isinstance(new, (bytes, bytearray)):
-        raise CodeObjectError.at(f"A code object is bytes, not {type(new).__name__}.")
     expected, found = _interfaces(target, old), _interfaces(target, bytes(new))
     for kernel in kernels:
         if kernel.name not in found:

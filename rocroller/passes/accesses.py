@@ -13,6 +13,8 @@ from rocroller.ir.nodes import Buffer, Node, Shape, contiguous_strides
 from rocroller.passes.aliasing import Aliasing, written_by
 
 VECTOR_BYTES = 16
+SECTOR_BYTES = 32  # a wave that touches fewer adjacent bytes wastes memory transactions
+LINE_BYTES = 128  # of a cache
 _SMALL = 2**30  # two such numbers add up within int32
 _SMALL_BUFFER_BYTES = 2**31 - 2**16  # leaves room for immediates below the offset that masks a lane
 

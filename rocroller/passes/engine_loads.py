@@ -9,12 +9,10 @@ from rocroller.ir import expr, ops
 from rocroller.ir.expr import Index
 from rocroller.ir.facts import Facts
 from rocroller.ir.nodes import Node
-from rocroller.passes.accesses import VECTOR_BYTES
+from rocroller.passes.accesses import LINE_BYTES, VECTOR_BYTES
 from rocroller.passes.context import Context
 from rocroller.passes.grids import alike_in_pairs
 from rocroller.passes.simplify import as_load
-
-_LINE_BYTES = 128
 
 
 def suits_engine(products: Sequence[Node], context: Context) -> bool:
@@ -31,7 +29,7 @@ def suits_engine(products: Sequence[Node], context: Context) -> bool:
 
 def lines_in_row(operand: Node, facts: Facts) -> Index:
     """The cache lines that a line's worth of a row touches. The engine's time goes by those."""
-    return 1 + expr.select(expr.any_of(expr.less(0, x % _LINE_BYTES) for x in _row_strides(operand, facts)), 1, 0)
+    return 1 + expr.select(expr.any_of(expr.less(0, x % LINE_BYTES) for x in _row_strides(operand, facts)), 1, 0)
 
 
 def _row_strides(operand: Node, facts: Facts) -> list[Index]:

@@ -13,7 +13,7 @@ from rocroller.ir.expr import Expr, Index
 from rocroller.ir.facts import spoken
 from rocroller.ir.nodes import Role
 from rocroller.passes import tiling
-from rocroller.passes.accesses import VECTOR_BYTES, contiguous_axis
+from rocroller.passes.accesses import LINE_BYTES, VECTOR_BYTES, contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.shifting import Shift, Skew, skew_of
 from rocroller.passes.fusion.terms import Fused, Term
@@ -22,7 +22,6 @@ from rocroller.passes.narrow.compact import is_steady
 _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
 _LOOP_BYTES, _MOST_CROWDING = 8, 4  # loaded and carried for each element of that tile; with more, the tile is smaller
-_LINE_BYTES = 128
 _STORED_RUN, _LOADED_RUN = 64, 128  # the sides of a large transposition's tile
 _COLUMNS = 128  # side by side, where a reduction runs across rows
 _OUTER_ROWS = 4  # times the usual number in a tile, where they share all that they load
@@ -160,7 +159,7 @@ class _Streaming:
         if any(tiling.at_most(kernel.extents[axis], _COLUMNS, context) for axis in self.fastest):
             return False
         room = tiling.shrunk(tiling.next_power_of_two(context.target.shared_bytes // 4), context)
-        along = max(_STORED_RUN, _LINE_BYTES // self.widest)
+        along = max(_STORED_RUN, LINE_BYTES // self.widest)
         across = min(_LOADED_RUN, max(room // self.widest // along, 1))
         result.sizes |= dict.fromkeys(self.rows, 1) | dict(zip(self.fastest, (along, across), strict=True))
         result.skew = skew_of(kernel, self.fastest[0], context)
@@ -171,7 +170,7 @@ class _Streaming:
         (first, *others), sizes = self.rows, self.result.sizes
         is_outer = self.is_outer
         length = min(sizes[first], _COLUMNS) if is_outer else sizes[first]
-        length = _snug(self.kernel.extents[first], length, _LINE_BYTES // self.widest, self.context)
+        length = _snug(self.kernel.extents[first], length, LINE_BYTES // self.widest, self.context)
         if length != sizes[first]:
             budget, sizes[first] = (
                 tiling.next_power_of_two(prod(sizes.values())) * (_OUTER_ROWS if is_outer else 1),

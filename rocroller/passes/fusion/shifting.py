@@ -10,12 +10,10 @@ from typing import NamedTuple
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Buffer
-from rocroller.passes.accesses import VECTOR_BYTES, address_of
+from rocroller.passes.accesses import SECTOR_BYTES, VECTOR_BYTES, address_of
 from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.terms import Fused, Term
-
-_SECTOR_BYTES = 32
 
 
 class Shift:
@@ -94,7 +92,7 @@ def skew_of(kernel: Fused, axis: int, context: Context) -> Skew | None:
     """If the kernel's one store needs it; and then its terms are moved along the axis."""
     (store, *others), along, facts = kernel.statements, expr.position(axis), context.facts
     buffer, start = store.attrs["buffer"], store.attrs["offset"] - along
-    sector, rows = _SECTOR_BYTES // buffer.dtype.itemsize, kernel.axes_in([start])
+    sector, rows = SECTOR_BYTES // buffer.dtype.itemsize, kernel.axes_in([start])
     if others or store.op is not ops.STORE or len(store.operands) > 1 or store.attrs["when"] != 1:
         return None
     strides = [x for row in rows if (x := expr.slope(start, expr.position(row))) is not None and facts.is_host(x)]

@@ -12,7 +12,7 @@ from rocroller.ir.expr import Index
 from rocroller.ir.layouts import Arrangement, Layout
 from rocroller.ir.nodes import Node, Program, Role, Shape, parameter
 from rocroller.ir.target import GroupScheme
-from rocroller.passes.accesses import VECTOR_BYTES, Indices
+from rocroller.passes.accesses import SECTOR_BYTES, VECTOR_BYTES, Indices
 from rocroller.passes.context import Context
 from rocroller.passes.grids import map_kernels
 from rocroller.passes.layouts.choice import ACCESSES, LayoutChoice, fastest_axis, kept_axes
@@ -21,7 +21,6 @@ from rocroller.passes.layouts.moves import choose_arrangement, panelled, registe
 from rocroller.passes.layouts.schemes import blocked, operand_layouts, replicated
 from rocroller.passes.simplify import axis_map
 
-_SECTOR_BYTES = 32  # a wave that touches fewer adjacent bytes wastes memory transactions
 _MOST_DETOUR_BYTES = 64 << 10
 
 
@@ -214,7 +213,7 @@ class _Assigner(Rewriter):
         # A product's rings are free by then, and a large one has its compute unit to itself anyway.
         room = self.target.shared_bytes // (1 if self.choice.schemes and access.op is ops.STORE else 2)
         return (
-            adjacent < min(_SECTOR_BYTES, access.sizes[axis] * itemsize)
+            adjacent < min(SECTOR_BYTES, access.sizes[axis] * itemsize)
             and elements * itemsize <= (room if self.choice.schemes else min(_MOST_DETOUR_BYTES, room))
             and self.context.may_spend()
         )

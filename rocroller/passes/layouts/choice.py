@@ -18,7 +18,7 @@ from rocroller.ir.dtypes import PACKED_WIDTHS
 from rocroller.ir.layouts import Digit, Layout
 from rocroller.ir.nodes import Node
 from rocroller.ir.target import GroupScheme
-from rocroller.passes.accesses import VECTOR_BYTES, Indices, contiguous_axis
+from rocroller.passes.accesses import LINE_BYTES, VECTOR_BYTES, Indices, contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.layouts.schemes import Operands, Scheme, blocked, by_rows, group_scheme, in_pairs, product_scheme
 from rocroller.passes.layouts.views import Following, links
@@ -29,7 +29,6 @@ from rocroller.passes.tiling import next_power_of_two
 
 ACCESSES = (ops.LOAD, ops.STORE, ops.ATOMIC)
 _MOST_PACKED = 4  # elements that it takes to fill whole bytes
-_LINE_BYTES = 128
 _LEAST_OPERAND_RUN = 4  # bytes that a lane loads of a product's small operand, even if other lanes load them too
 _TINY = 4  # elements along an axis, such as a point's coordinates
 _SHUFFLED_LANES = 16
@@ -314,9 +313,9 @@ class LayoutChoice:
             runs[summed[0]] = min(summed[1], next_power_of_two(prod(sizes) // self.threads) // run) or 1
             return in_pairs(blocked(sizes, self.threads, order, runs))
         if is_byte_operand:  # a load costs the cache as much for part of a line as for all of it
-            return blocked(sizes, self.threads, order, runs, segment=_LINE_BYTES)
+            return blocked(sizes, self.threads, order, runs, segment=LINE_BYTES)
         if not self.schemes and reduced.count(fastest) >= _MANY_REDUCTIONS:  # whose shuffles cost more than accesses
-            lanes = max(self.threads * sizes[fastest] // prod(sizes), _LINE_BYTES // VECTOR_BYTES)
+            lanes = max(self.threads * sizes[fastest] // prod(sizes), LINE_BYTES // VECTOR_BYTES)
             return blocked(sizes, self.threads, order, runs, lanes)
         rows_fill_waves = not self.schemes and prod(sizes) // sizes[fastest] * self.target.wave >= self.threads
         return blocked(sizes, self.threads, order, runs, self.target.wave if rows_fill_waves else None)

@@ -158,6 +158,12 @@ class Pipeline:
                 copier.visit(node)
         return [copier.new.get(value, value) for value in self.body.yields]
 
+    def is_only_loop(self) -> bool:
+        """Whether the kernel has no other loop, and this one is under no condition."""
+        region = self.grid.regions[0]
+        loops = [node for node in region.walk() if node.op is ops.LOOP or node.op is ops.WHILE]
+        return len(loops) == 1 and loops[0] in region.body
+
     def is_first(self) -> bool:
         """Whether `start_early` would reach the start of the region."""
         return all(map(_may_be_passed, self.b.region.body[: self.first]))

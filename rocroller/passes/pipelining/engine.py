@@ -135,12 +135,11 @@ class _TrailingFeed(_Feed):
 def _stages_if_staying(job: Pipeline, stage_bytes: int) -> int | None:
     """If workgroups should stay for further tiles: the stages that fit beside all else that uses shared memory."""
     grid, facts, body = job.grid, job.context.facts, job.grid.regions[0].body
-    loops = [node for node in grid.regions[0].walk() if node.op is ops.LOOP or node.op is ops.WHILE]
-    if len(loops) > 1 or loops[0] not in body or not facts.is_host(job.stop) or not job.is_first():
+    if not (job.is_only_loop() and facts.is_host(job.stop) and job.is_first()):
         return None
     if not job.context.target.producers(grid.attrs["workgroup"]):
         return None
-    others = Region(body=[node for node in body if node is not loops[0]]).walk()
+    others = Region(body=[node for node in body if node.op is not ops.LOOP]).walk()
     stages = min(job.stages_that_fit(stage_bytes, 1, others), job.context.config.stages or _MOST_STAGES)
     if stages < (job.context.config.stages or _FEWEST_STAYING_STAGES):
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rocroller.ir import expr, ops
+from rocroller.ir import expr
 from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Node
 from rocroller.passes.engine_loads import fetched_bytes
@@ -15,9 +15,8 @@ from rocroller.passes.pipelining.base import Pipeline
 
 def common_to_pairs(job: Pipeline, boxes: Mapping[Node, tuple[Index, ...]]) -> list[Node]:
     """Those of a kernel's only loop's copies that are the same box in workgroups 2n and 2n + 1, if sharing pays."""
-    body, facts = job.grid.regions[0], job.context.facts
-    loops = [node for node in body.walk() if node.op is ops.LOOP or node.op is ops.WHILE]
-    if job.resident != 1 or job.context.target.compute_units % 2 or len(loops) > 1 or loops[0] not in body.body:
+    facts = job.context.facts
+    if job.resident != 1 or job.context.target.compute_units % 2 or not job.is_only_loop():
         return []
     condition, alike = alike_in_pairs(job.grid)
 
