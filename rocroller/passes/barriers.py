@@ -100,6 +100,8 @@ class _Placer:
             return False
         if other.op is node.op is ops.ATOMIC and other.attrs["kind"] == node.attrs["kind"] in _COMMUTING:
             return False
+        if {other.attrs.get("stretch"), node.attrs.get("stretch")} == {"body", "ends"}:
+            return False
         a, b = other.attrs["buffer"], node.attrs["buffer"]
         if not self.aliasing.may_overlap(a, b):
             return False

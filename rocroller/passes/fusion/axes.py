@@ -15,14 +15,20 @@ from rocroller.ir.nodes import Role
 from rocroller.passes import tiling
 from rocroller.passes.accesses import LINE_BYTES, VECTOR_BYTES, contiguous_axis
 from rocroller.passes.context import Context
-from rocroller.passes.fusion.shifting import Shift, Skew, skew_of
+from rocroller.passes.fusion.shifting import Shift, shift_of
+from rocroller.passes.fusion.skewing import Skew, skew_of
 from rocroller.passes.fusion.terms import Fused, Term
 from rocroller.passes.narrow.compact import is_steady
 
 _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
 _LOOP_BYTES, _MOST_CROWDING = 8, 4  # loaded and carried for each element of that tile; with more, the tile is smaller
-_STORED_RUN, _LOADED_RUN = 64, 128  # the sides of a large transposition's tile
+_SHORT_RUN, _LONG_RUN = 64, 128  # the sides of a large transposition's tile
+_FEW_RUNS = 4  # long ones in a row that is stored, of which the last may be nearly empty
+_NARROW = 32  # elements in a row that a transposition moves with its neighbours, as one stretch
+_WHOLE_ROWS = (48, 64, 80, 96, 112, 128, 160)  # the lengths of rows that a transposition stores uncut
+_LEAST_SKEWED_BYTES = 64
+_CACHED_BYTES = 8 << 20
 _COLUMNS = 128  # side by side, where a reduction runs across rows
 _OUTER_ROWS = 4  # times the usual number in a tile, where they share all that they load
 _SHORT_ROW = 64
@@ -50,8 +56,8 @@ class Tiling:
     pieces: int = 1  # of a tile along the last looped axis, which share their running results to save registers
     once: set[int] = field(default_factory=set)  # looped axes of which a workgroup has at most one tile
     least: dict[int, int] = field(default_factory=dict)  # the lengths that some axes of one tile are known to have
-    shift: Shift | None = None  # of a row within its tile
-    skew: Skew | None = None  # of the rows that a transposition stores
+    shift: Shift | None = None  # of ragged rows
+    skew: Skew | None = None  # of a transposition's ragged rows
     combining: Tiling | None = None  # of the kernel that combines the parts, if it differs
 
 
@@ -104,13 +110,15 @@ class _Streaming:
             self.share(rows, self.hold_or_loop(), shares=self.across)
         else:
             self.share(rows, self.budget, transposes=True)
-            if self.is_large and len(rows) > 1 and not self.widen_transposition():
+            if self.is_large and len(rows) > 1 and not self.tile_transposition():
                 self.shorten_rows()
+        if self.is_large and not result.skew:
+            self.keep_shared_in_cache()
         if given := self.given:
             tiled = zip(reversed(kernel.stored), reversed(given), strict=False)
             result.sizes |= {axis: size for axis, size in tiled if axis in rows and len(given) <= len(kernel.stored)}
         if len(rows) + len(kernel.inner) > 1:
-            result.whole = [axis for axis in rows if axis in self.fastest and self.fits_one_tile(axis)]
+            result.whole = [x for x in rows if x in self.fastest and not result.skew and self.fits_one_tile(x)]
         if result.looped:
             self.tile_loops()
         return result
@@ -118,20 +126,21 @@ class _Streaming:
     def hold_or_loop(self) -> int:
         """Decide whether the reduced axes stay in registers. Gives the number of rows in a tile."""
         context, result = self.context, self.result
-        limit = longest_resident(self.across, _would_read_twice(self.kernel), context)
+        is_read_twice = _would_read_twice(self.kernel)
+        limit = longest_resident(self.across, is_read_twice, context)
+        if self.across and self.is_large and self.loaded and not is_read_twice:  # a loop's tile is wider
+            limit = min(limit, _LOOP_TILE // _COLUMNS)
         fewest, most = (32, _COLUMNS) if self.across else (1, 1)
         if self.is_of_points:  # there are too few columns for lanes to go across them
             limit, fewest, most = limit * _TINY, _TINY, _TINY * _TINY_ROWS
         if limit > tiling.LONGEST_RESIDENT_ROW:  # the registers that would hold one or two rows of words
             limit //= tiling.next_power_of_two(min(self.loaded // 4 - 1, _MOST_CROWDING))
-        shift = self.shift(limit)
-        slack = shift.width - 1 if shift else 0
-        if (resident := _whole_axes(self.kernel, limit, slack, self.is_large, context)) is None:
+        result.shift = self.shift()
+        if (resident := _whole_axes(self.kernel, limit, self.is_large, context)) is None:
             result.looped = self.kernel.inner
             return tiling.shrunk(most, context)
         (result.sizes, result.least), result.may_cluster = resident, limit > tiling.LONGEST_RESIDENT_ROW
-        if shift:
-            result.shift = shift
+        if result.shift:
             return 1
         length = prod(result.sizes.values())
         has_room = 8 * self.budget * self.widest <= context.target.shared_bytes // 4  # to stage twice the rows
@@ -139,31 +148,57 @@ class _Streaming:
         count = 2 * self.budget * (1 + (self.is_large and is_light)) // length
         return max(tiling.next_power_of_two(count), tiling.shrunk(fewest, context))
 
-    def shift(self, limit: int) -> Shift | None:
-        """For long misaligned rows. Words move well one at a time, unless they crowd a cluster's registers."""
+    def shift(self) -> Shift | None:
+        """For long ragged rows. Shorter ones share a tile, which moves as one stretch."""
         kernel, context = self.kernel, self.context
         if not self.is_large or self.across or len(kernel.inner) > 1 or not self.full or self.given:
             return None
-        shortest = 2 * self.budget if self.widest < 4 else tiling.LONGEST_RESIDENT_ROW
         extent = kernel.extents[kernel.inner[0]]
-        if not isinstance(extent, Expr) or tiling.at_most(extent, shortest, context):
+        if not isinstance(extent, Expr) or tiling.at_most(extent, 2 * self.budget, context):
             return None
-        shift = Shift(kernel, self.full, context)
-        return shift if tiling.at_most(extent, limit - shift.width, context) and shift.helps() else None
+        return shift_of(kernel, self.full, context.facts) if context.facts.is_host(extent) else None
 
-    def widen_transposition(self) -> bool:
+    def tile_transposition(self) -> bool:
         """Memory is slow where tiles share a sector, so loads should have few ends, and stores end between sectors."""
         context, kernel, result = self.context, self.kernel, self.result
         if len(self.fastest) != 2 or self.rows[:2] != self.fastest or self.given:
             return False
-        if any(tiling.at_most(kernel.extents[axis], _COLUMNS, context) for axis in self.fastest):
+        stored = contiguous_axis(kernel.statements[0].attrs["offset"], tuple(kernel.extents))
+        along, across = sorted(self.fastest, key=lambda axis: axis != stored)
+        height, width = kernel.extents[along], kernel.extents[across]
+        if any(tiling.at_most(extent, _NARROW, context) for extent in (height, width)):
             return False
+        (rows, columns), is_whole = self.transposed_sides(height, width)
         room = tiling.shrunk(tiling.next_power_of_two(context.target.shared_bytes // 4), context)
-        along = max(_STORED_RUN, LINE_BYTES // self.widest)
-        across = min(_LOADED_RUN, max(room // self.widest // along, 1))
-        result.sizes |= dict.fromkeys(self.rows, 1) | dict(zip(self.fastest, (along, across), strict=True))
-        result.skew = skew_of(kernel, self.fastest[0], context)
+        columns = min(columns, max(room // self.widest // tiling.next_power_of_two(rows), 1))
+        result.sizes |= dict.fromkeys(self.rows, 1) | {along: rows, across: columns}
+        # Neighbouring tiles share cache lines, so they should run at about the same time.
+        is_tall = tiling.at_most(width * rows - height * columns, 0, context)
+        result.parallel[-2:] = (along, across) if is_tall else (across, along)
+        if columns * self.widest >= _LEAST_SKEWED_BYTES:
+            result.skew = skew_of(kernel, along, across, not is_whole, context.facts)
         return True
+
+    def transposed_sides(self, height: Index, width: Index) -> tuple[tuple[int, int], bool]:
+        """The lengths of the rows that a tile stores and loads, and whether it stores whole rows."""
+        context, is_narrow = self.context, self.widest < 4
+        if whole := next((n for n in _WHOLE_ROWS if tiling.at_most(height, n, context)), None):
+            return (whole, _LONG_RUN if is_narrow else _SHORT_RUN), True
+        if tiling.at_most(width, _SHORT_RUN, context):
+            return (_LONG_RUN, _SHORT_RUN), False
+        if self.widest == 2 and not tiling.at_most(height, _FEW_RUNS * _LONG_RUN, context):
+            return (_LONG_RUN, _SHORT_RUN), False
+        return (max(_SHORT_RUN, LINE_BYTES // self.widest), _LONG_RUN), False
+
+    def keep_shared_in_cache(self) -> None:
+        """Tiles that share part of an operand too large for the cache run one after another."""
+        kernel, parallel = self.kernel, self.result.parallel
+        for load in (term for term in kernel.terms if term.op is ops.LOAD and term not in self.full):
+            axes = _axes_touched(kernel, load)
+            size = expr.product(kernel.extents[axis] for axis in axes) * load.attrs["buffer"].dtype.itemsize
+            if 0 < len(axes & {*parallel}) < len(parallel) and not tiling.at_most(size, _CACHED_BYTES, self.context):
+                parallel.sort(key=lambda axis: axis not in axes)  # noqa: B023
+                return
 
     def shorten_rows(self) -> None:
         """A squarer tile may reach less far past the end, and where all operands are broadcast it loads fewer."""
@@ -266,11 +301,10 @@ def _contiguous_axes(kernel: Fused) -> list[int]:
 
 
 def _whole_axes(
-    kernel: Fused, limit: int, slack: int, is_large: bool, context: Context
+    kernel: Fused, limit: int, is_large: bool, context: Context
 ) -> tuple[dict[int, int], dict[int, int]] | None:
-    """Tiles that hold all of each inner axis and `slack` more, if together they are within the limit; and the axes'
-    least lengths."""
-    facts, extents = context.facts, {axis: kernel.extents[axis] + slack for axis in kernel.inner}
+    """Tiles that hold all of each inner axis, if together they are within the limit; and the axes' least lengths."""
+    facts, extents = context.facts, {axis: kernel.extents[axis] for axis in kernel.inner}
     if prod(tiling.size_class(facts.example(extent), 2)[1] for extent in extents.values()) > limit:
         facts.prefers(expr.less(limit >> len(extents) - 1, expr.product(extents.values())), "the rows are long")
         return None
@@ -285,8 +319,7 @@ def _whole_axes(
         if size > shortest and (facts.holds if is_large else facts.prefers)(
             expr.less(below, extent), f"{reason} over {below}"
         ):
-            is_clear = not slack or facts.holds(expr.less(below + slack, extent), f"{reason} over {below + slack}")
-            least[axis] = below + 1 - (0 if is_clear else slack) if is_large else 0
+            least[axis] = below + 1 if is_large else 0
     return sizes, least
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from math import prod
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ from rocroller.ir.dtypes import DType, bool_
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Buffer, Node, Region, Shape, parameters_like
 from rocroller.passes.fusion.axes import Tiling
-from rocroller.passes.fusion.shifting import Skew
+from rocroller.passes.fusion.skewing import Skew
 from rocroller.passes.fusion.terms import Fused, Term
 from rocroller.passes.tiling import next_power_of_two
 
@@ -40,6 +41,8 @@ class Emitter:
         self.varies: dict[Term, frozenset[int]] = {}
         for term in reversed(kernel.terms):
             self.varies[term] = self.axes_of(term)
+        self.ends = tiling.shift.ends if tiling.shift else {}
+        self.varies |= {twin: self.varies[term] for term, twin in self.ends.items()}
 
     def axes_of(self, term: Term) -> frozenset[int]:
         kernel = self.kernel
@@ -60,8 +63,7 @@ class Emitter:
         self.tiling = self.last_tiling
 
         def write(terms: list[Term]) -> Values:
-            for term in (*(operand for each in terms for operand in each.operands), *terms):  # reads come first
-                self.value(term)
+            self.compute([*_operands_of(terms), *terms])  # reads come first
             return ()
 
         def body() -> None:
@@ -70,7 +72,12 @@ class Emitter:
                     self.values.update(self.fold_rows(wave) if wave[0].op is ops.REDUCE else {})
             if along_rows:
                 self.loop(self.tiling.looped, along_rows, (), lambda: write(along_rows))
-            write([term for term in statements if term not in along_rows])
+            others = [term for term in statements if term not in along_rows]
+            ends = [self.ends[term] for term in statements if term in self.ends]
+            for terms, twins in ((_operands_of(others), _operands_of(ends)), (others, ends)):
+                self.compute(terms)
+                with self.at_ends():
+                    self.compute(twins)
 
         self.grid(body, split=bool(along_rows and self.tiling.split))
 
@@ -82,18 +89,14 @@ class Emitter:
         self.spans, self.values, self.part = {}, ChainMap(), None
         for axis, (start, stop, size) in zip(self.tiling.parallel, bounds, strict=True):
             self.spans[axis] = start, tile_size(start, stop, size)
-        if skew := self.tiling.skew:
-            start, stop, size = bounds[place := self.tiling.parallel.index(skew.axis)]
-            self.spans[skew.axis], bounds[place] = (
-                (start, expr.minimum(size, stop - start)),
-                (start, stop - 1, size - skew.sector),
-            )
+        for cut, stop in self.tiling.skew.stops() if self.tiling.skew else ():
+            start, extent, size = bounds[place := self.tiling.parallel.index(cut.axis)]
+            self.spans[cut.axis] = start, expr.minimum(size, extent - start)
+            bounds[place] = start, stop, size - cut.overlap
         for axis in {*self.kernel.inner, *self.tiling.whole} - set(self.tiling.looped):
             self.spans[axis] = 0, expr.minimum(sizes[axis], extents[axis])
             if least := self.tiling.least.get(axis):  # so that the elements before it need no masks
-                shift = self.local(self.tiling.shift.distance) if self.tiling.shift else 0
-                most = sizes[axis] - int(expr.highest(shift))
-                self.spans[axis] = 0, expr.call("clip", extents[axis], least, most, lo=least, hi=most) + shift
+                self.spans[axis] = 0, expr.call("clip", extents[axis], least, sizes[axis], lo=least, hi=sizes[axis])
         if split:
             self.part = self.surroundings.variable()
             bounds.append((self.part, self.part_count, 1))
@@ -102,6 +105,16 @@ class Emitter:
         self.b.line = line
         hints: dict[str, Any] = {name: True for name in ("may_cluster", "is_brief") if getattr(self.tiling, name)}
         self.b.nest(ops.GRID, (), [region], variables=variables, stops=stops, steps=steps, **hints)
+
+    @contextmanager
+    def at_ends(self) -> Iterator[None]:
+        """The scope of the terms in `ends`. Of a split row, they belong to the first part."""
+        spans = self.spans
+        if shift := self.tiling.shift:
+            count = shift.count if self.part is None else expr.select(expr.zero(self.part), shift.count, 0)
+            self.spans = spans | {shift.axis: (0, count)}
+        yield
+        self.spans = spans
 
     @property
     def part_count(self) -> Index:
@@ -172,9 +185,9 @@ class Emitter:
     def local(self, x: Any) -> Any:
         """An expression over the kernel's axes, in the positions of a tile."""
         within = {
-            expr.position(axis): self.spans[axis][0] + (expr.position(place) if self.tiling.sizes[axis] > 1 else 0)
+            expr.position(axis): span[0] + (expr.position(place) if expr.highest(span[1]) > 1 else 0)
             for place, axis in enumerate(self.axes)
-            if axis in self.spans
+            if (span := self.spans.get(axis))
         }
         return expr.substitute(x, within)
 
@@ -185,6 +198,10 @@ class Emitter:
                 self.values[term] = _BUILDERS.get(term.op, Emitter.plain)(self, term)
         return self.values[wanted]
 
+    def compute(self, terms: Sequence[Term]) -> None:
+        for term in terms:
+            self.value(term)
+
     def spread(self, term: Term, axes: Any) -> Node:
         return self.b.broadcast(self.value(term), self.shape(axes))
 
@@ -193,6 +210,8 @@ class Emitter:
             return self.values[term.operands[0]]  # type: ignore[no-any-return]
         if term.op is ops.PARAMETER:
             return self.values[term.operands[0]][term.attrs["place"]]  # type: ignore[no-any-return]
+        if self.tiling.skew and term in self.tiling.skew.windows:
+            return self.load_window(term, self.tiling.skew.windows[term])
         axes = self.varies[term]
         attrs = {name: self.local(value) for name, value in term.attrs.items()}
         if term.op is ops.NUMBER:
@@ -204,20 +223,46 @@ class Emitter:
             return self.store_skewed(term, args[0], self.tiling.skew)
         return self.b.emit(term.op, args, bool_ if term.op is ops.STORE else term.node.dtype, self.shape(axes), **attrs)
 
+    def load_window(self, load: Term, is_own: Index) -> Node:
+        """Whole vectors, with parts of the neighbouring rows; but only a row's own elements at the array's end."""
+        shape, attrs = self.shape(self.varies[load]), {name: self.local(x) for name, x in load.attrs.items()}
+        corner = {at: size - 1 for at, size in zip(expr.positions(len(shape)), shape, strict=True)}
+        is_inside = expr.less(expr.substitute(attrs["offset"], corner), expr.product(attrs["buffer"].shape))
+
+        def arm(when: Index) -> Values:
+            return [self.b.load(attrs["buffer"], shape, attrs["offset"], expr.all_of([attrs["when"], when]))]
+
+        arms = [self.b.record((), partial(arm, when)) for when in (1, self.local(is_own))]
+        return self.b.nest(ops.BRANCH, [self.b.number(is_inside, bool_)], arms, parameters_like(arms[0].yields))[0]
+
     def store_skewed(self, store: Term, tile: Node, skew: Skew) -> Node:
-        (axis, sector, distance), at = skew, list[Index](expr.positions(len(self.axes)))
-        along, place = expr.position(axis), self.axes.index(axis)
-        shape = *tile.shape[:place], self.tiling.sizes[axis] - sector, *tile.shape[place + 1 :]
-        is_real = expr.at_most(distance, along), expr.less(along - distance, self.kernel.extents[axis] - sector)
-        when, offset = self.local(expr.all_of(is_real)), (store.attrs["offset"] - along) // sector * sector + along
-        at[place] += sector - self.local(distance)
-        moved = self.b.emit(ops.VIEW, [tile], tile.dtype, shape, index=tuple(at), when=when, is_staged=True)
-        start, length = self.spans[axis][0], self.kernel.extents[axis] - sector
-        is_inside = self.b.number(expr.all_of([expr.less(0, start), expr.at_most(start + shape[place], length)]), bool_)
+        (axis, length, sector, distance), loaded, sizes = skew.stored, skew.loaded, self.tiling.sizes
+        along, start = expr.position(axis), self.spans[axis][0]
+        shape, at = (
+            dict(zip(self.axes, tile.shape, strict=True)),
+            dict(zip(self.axes, list[Index](expr.positions(len(self.axes))), strict=True)),
+        )
+        if loaded.overlap:
+            shape[loaded.axis] = tile_size(
+                self.spans[loaded.axis][0], loaded.length, sizes[loaded.axis] - loaded.overlap
+            )
+            at[loaded.axis] += self.local(expr.substitute(loaded.distance, {along: along - distance}))
+        when, offset = 1, store.attrs["offset"]
+        if sector:
+            shape[axis], at[axis] = sizes[axis] - sector, at[axis] + sector - self.local(distance)
+            when = self.local(expr.all_of([expr.at_most(distance, along), expr.less(along - distance, length)]))
+            offset = (offset - along) // sector * sector + along
+        moved = self.b.emit(
+            ops.VIEW, [tile], tile.dtype, tuple(shape.values()), index=tuple(at.values()), when=when, is_staged=True
+        )
 
         def arm(**attrs: Any) -> None:
-            self.b.emit(ops.STORE, [moved], shape=shape, **(store.attrs | attrs | {"offset": self.local(offset)}))
+            self.b.emit(ops.STORE, [moved], shape=moved.shape, **(store.attrs | attrs | {"offset": self.local(offset)}))
 
+        if not sector:
+            arm()
+            return moved
+        is_inside = self.b.number(expr.all_of([expr.less(0, start), expr.at_most(start + shape[axis], length)]), bool_)
         arms = [self.b.record((), arm), self.b.record((), partial(arm, when=when, has_ragged_ends=True))]
         self.b.nest(ops.BRANCH, [is_inside], arms)
         return moved
@@ -251,15 +296,20 @@ class Emitter:
     def reduction(self, term: Term) -> Values:
         if term in self.partials:
             return self.combine_parts(term, self.part_count)
-        return self.reduce_inner(term, self.operands(term))
+        if self.tiling.shift:  # so that the ends are reduced while the body is on its way
+            sources = self.cone(term.operands, lambda each: each.op in _BUILDERS)
+            self.compute([each for each in sources if each.op is ops.LOAD or each.op in _BUILDERS])
+        return self.with_ends(term, lambda: self.reduce_inner(term, self.operands(term)))
 
     def operands(self, term: Term) -> Values:
-        values = [self.spread(operand, self.axes) for operand in term.operands]
+        return [self.spread(operand, self.axes) for operand in term.operands]
+
+    def with_ends(self, term: Term, reduce_body: Callable[[], Values]) -> Values:
         if not self.tiling.shift:
-            return values
-        is_real = self.local(self.tiling.shift.is_real)
-        mask = self.b.number(is_real, bool_, values[0].shape)
-        return [self.b.apply(ops.WHERE, mask, *pair) for pair in zip(values, term.node.attrs["identity"], strict=True)]
+            return reduce_body()
+        with self.at_ends():
+            ends = self.reduce_inner(term, [self.spread(self.ends.get(x, x), self.axes) for x in term.operands])
+        return self.combine(term, ends, reduce_body(), 1)
 
     def fold_rows(self, wave: Sequence[Term]) -> dict[Term, Values]:
         """One loop for all. Where the order is free, trips combine element by element, and threads meet only once."""
@@ -295,8 +345,8 @@ class Emitter:
             return reduce(merged, [piece(n * sizes[last]) for n in range(pieces)], so_far)
 
         initial = [x for term in wave for x in self.identity(term, whole)]
-        totals = self.loop(self.tiling.looped, [x for term in wave for x in term.operands], initial, accumulate)
-        return {term: self.reduce_inner(term, values) for term, values in _by_term(wave, totals)}
+        totals = self.loop(self.tiling.looped, _operands_of(wave), initial, accumulate)
+        return {term: self.with_ends(term, partial(self.reduce_inner, term, x)) for term, x in _by_term(wave, totals)}
 
     def reduce_one_trip(self, wave: Sequence[Term]) -> dict[Term, Values]:
         def trip(*_: Node) -> Values:
@@ -304,7 +354,7 @@ class Emitter:
             return [x for term in wave for x in self.reduce_inner(term, operands[term])]
 
         initial = [x for term in wave for x in self.identity(term)]
-        totals = self.loop(self.tiling.looped, [x for term in wave for x in term.operands], initial, trip)
+        totals = self.loop(self.tiling.looped, _operands_of(wave), initial, trip)
         return dict(_by_term(wave, totals))
 
     def fold_in_order(self, term: Term) -> Values:
@@ -389,6 +439,10 @@ class Emitter:
             return totals if is_once else self.combine(term, so_far, totals, expr.less(0, variable))
 
         return self.repeat(count, step, self.identity(term), trip, is_once)
+
+
+def _operands_of(terms: Sequence[Term]) -> list[Term]:
+    return [operand for term in terms for operand in term.operands]
 
 
 def _by_term(wave: Sequence[Term], values: Values) -> list[tuple[Term, Values]]:

@@ -37,9 +37,8 @@ class _Fuser:
         self.stored: dict[Node, Buffer] = {}
         self.variables = 0
 
-    def temporary(self, dtype: DType, shape: Shape, ends_in_zeros: bool = False) -> Buffer:
-        buffer = Buffer.allocated(f"between{len(self.buffers)}", Role.TEMPORARY, dtype, shape)
-        self.buffers.append(replace(buffer, ends_in_zeros=ends_in_zeros))
+    def temporary(self, dtype: DType, shape: Shape) -> Buffer:
+        self.buffers.append(Buffer.allocated(f"between{len(self.buffers)}", Role.TEMPORARY, dtype, shape))
         return self.buffers[-1]
 
     def variable(self) -> Var:
@@ -85,7 +84,7 @@ class _Fuser:
         if len(self.tile) < 2 or kernel.product:  # the user's tile speaks of the axes as they are
             merge_axes(kernel, self.context)
         tiling = choose_tiling(kernel, self.tile, self.context)
-        for copier in tiling.shift.apply(tiling.sizes[kernel.inner[0]], self.temporary) if tiling.shift else ():
+        for copier in tiling.shift.copy_shared(self.temporary) if tiling.shift and not tiling.looped else ():
             Emitter(builder, self, copier, choose_tiling(copier, (), self.context)).emit()
         Emitter(builder, self, kernel, tiling).emit()
         lines = sorted({term.node.line.number for term in kernel.terms if term.node.line})

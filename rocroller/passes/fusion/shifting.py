@@ -1,30 +1,33 @@
-"""Rows that start at misaligned addresses, tiled so that nearly all of each moves as vectors.
+"""Rows that start or end between vectors, cut into a body of aligned vectors and the few elements at its two ends.
 
-A row's tiles start a few places early, at the aligned address before its first element. Those places are masked."""
+Every row's body has the same length, so it is tiled as an aligned row is. The ends make one small tile of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from rocroller.ir import expr, ops
-from rocroller.ir.expr import Index, Var
+from rocroller.ir.expr import Index
+from rocroller.ir.facts import Facts
 from rocroller.ir.nodes import Buffer
-from rocroller.passes.accesses import SECTOR_BYTES, VECTOR_BYTES, address_of
-from rocroller.passes.aliasing import Aliasing
-from rocroller.passes.context import Context
+from rocroller.passes.accesses import VECTOR_BYTES, address_of
 from rocroller.passes.fusion.terms import Fused, Term
 
+_LONGEST_UNCOPIED = 8192  # elements; and words load well enough one at a time
 
-class Shift:
-    """How far each row of a kernel's last large access starts past an aligned address."""
 
-    def __init__(self, kernel: Fused, accesses: list[Term], context: Context) -> None:
-        self.kernel, self.facts, self.along = kernel, context.facts, expr.position(kernel.inner[0])
+class Starts:
+    """Where the rows of some accesses start, as far as the alignment of vectors goes."""
+
+    def __init__(self, kernel: Fused, accesses: Sequence[Term], axis: int, facts: Facts) -> None:
+        self.kernel, self.accesses, self.along, self.facts = kernel, accesses, expr.position(axis), facts
         self.width = VECTOR_BYTES // min(term.attrs["buffer"].dtype.itemsize for term in accesses)
-        self.accesses, self.start = accesses, accesses[0].attrs["offset"] - self.along
-        self.distance: Index = self.start % self.width
-        self.is_real = expr.at_most(self.distance, self.along)
+        self.first = self.of(accesses[0])
+
+    def of(self, access: Term) -> Index:
+        offset: Index = access.attrs["offset"]
+        return offset - self.along
 
     def is_in_step(self, x: Index, other: Index) -> bool:
         """Whether two offsets are the same distance past an aligned one, in every row."""
@@ -33,85 +36,86 @@ class Shift:
         conditions = [0 if gap is None or not self.facts.is_host(gap) else expr.zero(gap % self.width) for gap in gaps]
         return self.facts.holds(expr.all_of(conditions), "the arrays' rows are aligned alike")
 
-    def helps(self) -> bool:
-        terms = [term for term in self.kernel.terms if term.op in (ops.REDUCE, ops.SCAN, ops.ATOMIC)]
+    def are_aligned(self) -> bool:
+        return self.is_in_step(self.first, 0)
+
+    def are_alike(self) -> bool:
+        """Whether one distance takes every access from the start of a row to that of a vector."""
         addresses = (expr.zero(address_of(term.attrs["buffer"]) % VECTOR_BYTES) for term in self.accesses)
         return (
-            all(term.op is ops.REDUCE and term.node.attrs["identity"] is not None for term in terms)
-            and all(len(term.operands) == (term.op is ops.STORE) and term.attrs["when"] == 1 for term in self.accesses)
-            and self.along not in expr.free_variables([self.start])
-            and not self.is_in_step(self.start, 0)
-            and all(self.is_in_step(term.attrs["offset"] - self.along, self.start) for term in self.accesses)
+            all(len(term.operands) == (term.op is ops.STORE) and term.attrs["when"] == 1 for term in self.accesses)
+            and self.along not in expr.free_variables([self.first])
+            and all(self.is_in_step(self.of(term), self.first) for term in self.accesses)
             and self.facts.prefers(expr.all_of(addresses), "the arrays are aligned")
         )
 
-    def apply(self, size: int, temporary: Callable[..., Buffer]) -> list[Fused]:
-        """Move the kernel's terms along tiles of this size. Gives the kernels that must run before it."""
-        along, width, copiers = self.along, self.width, []
-        for term in self.kernel.terms:
-            if self.is_shared_by_rows(term):
-                copies = temporary(term.node.dtype, (width, size), ends_in_zeros=True)
-                copiers.append(self.copier(term, copies))
-                term.attrs = {"buffer": copies, "offset": self.distance * size + along, "when": 1}
-                continue
-            _move(term, along, self.distance)
-            if term in self.accesses:
-                start = term.attrs["offset"] + self.distance - along
-                term.attrs |= {"offset": start // width * width + along, "has_ragged_ends": True}
-        return copiers
+
+class Shift:
+    """Leaves a kernel with its rows' bodies. `ends` has a twin of each term that varies along them."""
+
+    def __init__(self, starts: Starts) -> None:
+        self.kernel, self.starts, along, width = starts.kernel, starts, starts.along, starts.width
+        (self.axis,) = self.kernel.inner
+        extent = self.kernel.extents[self.axis]
+        self.head = -starts.first % width  # elements before the body
+        self.count = (extent + 1) % width + width - 1  # of both ends, which is enough for any head
+        self.kernel.extents[self.axis] = body = ((extent + 1) // width - 1) * width
+        self.ends: dict[Term, Term] = {}
+        at_ends = along + expr.select(expr.less(along, self.head), 0, body)
+        for term in reversed(self.kernel.terms):
+            if self.varies(term):
+                operands = [self.ends.get(operand, operand) for operand in term.operands]
+                self.ends[term] = replace(term, attrs=self.moved(term, at_ends, "ends"), operands=operands)
+        self.shared = {term: term.attrs["offset"] for term in self.ends if self.is_shared_by_rows(term)}
+        for term in self.ends:
+            aligned = {"offset": expr.cdiv(starts.of(term), width) * width + along} if term in starts.accesses else {}
+            term.attrs = self.moved(term, along + self.head, "body") | aligned
+
+    def varies(self, term: Term) -> bool:
+        own = [*term.attrs.values(), *(term.index if term in self.kernel.statements else ())]
+        inherits = term.op is not ops.REDUCE and any(operand in self.ends for operand in term.operands)
+        return inherits or self.starts.along in expr.free_variables(own)
+
+    def moved(self, term: Term, place: Index, stretch: str) -> dict[str, object]:
+        attrs = {name: expr.substitute(x, {self.starts.along: place}) for name, x in term.attrs.items()}
+        return attrs | {"stretch": stretch} if "buffer" in attrs else attrs
 
     def is_shared_by_rows(self, term: Term) -> bool:
         """As a norm's weights are, which would be misaligned in all but one row of every few."""
         is_plain_load = term.op is ops.LOAD and not term.operands and term.attrs["when"] == 1
         return (
             is_plain_load
+            and term not in self.starts.accesses
             and self.kernel.axes_in([term.attrs["offset"]]) == self.kernel.inner
-            and all(map(self.facts.is_host, expr.free_variables([term.attrs["offset"]]) - {self.along}))
+            and all(map(self.starts.facts.is_host, expr.free_variables([term.attrs["offset"]]) - {self.starts.along}))
         )
 
-    def copier(self, load: Term, copies: Buffer) -> Fused:
-        """A kernel that stores what a load gives at each distance, with zeros around it."""
-        index = distance, place = expr.positions(2)
-        is_real = expr.at_most(distance, place), expr.less(place - distance, self.kernel.extents[self.kernel.inner[0]])
-        offset = expr.substitute(load.attrs["offset"], {self.along: place - distance})
-        read = Term(load.node, index, 1, ops.LOAD, load.attrs | {"offset": offset, "when": expr.all_of(is_real)})
-        write = Term(load.node, index, 1, ops.STORE, {"buffer": copies, "offset": copies.whole, "when": 1}, [read])
-        return Fused(list(copies.shape), [0, 1], statements=[write], terms=[write, read], reads={load.attrs["buffer"]})
+    def copy_shared(self, temporary: Callable[..., Buffer]) -> list[Fused]:
+        """Have what the rows share come from a copy for each length of head. Gives the kernels that make those."""
+        along, shape, copiers = self.starts.along, (self.starts.width, self.kernel.extents[self.axis]), []
+        index = head, place = expr.positions(2)
+        for term, offset in self.shared.items():
+            is_short = expr.at_most(shape[1], _LONGEST_UNCOPIED)
+            if term.node.dtype.itemsize >= 4 or self.starts.facts.prefers(is_short, "the rows are short"):
+                continue
+            buffer, copies = term.attrs["buffer"], temporary(term.node.dtype, shape)
+            source = {"buffer": buffer, "offset": expr.substitute(offset, {along: head + place}), "when": 1}
+            read = Term(term.node, index, 1, ops.LOAD, source)
+            write = Term(term.node, index, 1, ops.STORE, {"buffer": copies, "offset": copies.whole, "when": 1}, [read])
+            copiers.append(Fused(list(shape), [0, 1], statements=[write], terms=[write, read], reads={buffer}))
+            term.attrs = {"buffer": copies, "offset": self.head * shape[1] + along, "when": 1}
+        return copiers
 
 
-class Skew(NamedTuple):
-    """A transposition's store, each of whose rows is cut into tiles at its own sectors' ends. Memory is slow where two
-    workgroups write parts of one sector. Each tile of values overlaps the one before by a sector."""
-
-    axis: int
-    sector: int  # elements
-    distance: Index  # of each row's start, past a sector's
-
-
-def skew_of(kernel: Fused, axis: int, context: Context) -> Skew | None:
-    """If the kernel's one store needs it; and then its terms are moved along the axis."""
-    (store, *others), along, facts = kernel.statements, expr.position(axis), context.facts
-    buffer, start = store.attrs["buffer"], store.attrs["offset"] - along
-    sector, rows = SECTOR_BYTES // buffer.dtype.itemsize, kernel.axes_in([start])
-    if others or store.op is not ops.STORE or len(store.operands) > 1 or store.attrs["when"] != 1:
+def shift_of(kernel: Fused, accesses: Sequence[Term], facts: Facts) -> Shift | None:
+    """If the rows need it, and their elements may be reduced in any order."""
+    starts, extent = Starts(kernel, accesses, kernel.inner[0], facts), kernel.extents[kernel.inner[0]]
+    combinations = [term for term in kernel.terms if term.op is ops.REDUCE or term.op is ops.SCAN]
+    if any(term.op is ops.SCAN or term.node.attrs["identity"] is None for term in combinations):
         return None
-    strides = [x for row in rows if (x := expr.slope(start, expr.position(row))) is not None and facts.is_host(x)]
-    if axis in rows or len(strides) < len(rows):
+    if any(term.op is ops.ATOMIC for term in accesses):
         return None
-    if facts.prefers(expr.all_of(expr.zero(stride % sector) for stride in strides), "the result's rows are aligned"):
+    if starts.are_aligned() and facts.prefers(expr.zero(extent % starts.width), "the rows are whole vectors"):
         return None
-    if Aliasing(facts).may_overlap_any(buffer, kernel.reads):  # a tile would read what its neighbour writes
-        return None
-    for term in kernel.terms:
-        if term is not store:
-            _move(term, along, sector)
-    kernel.extents[axis] += sector
-    return Skew(axis, sector, start % sector)
-
-
-def _move(term: Term, along: Var, distance: Index) -> None:
-    """Have a term's elements lie so many places later along an axis, with those before them masked."""
-    moves = along in expr.free_variables([*term.attrs.values(), *term.index])
-    term.attrs = {name: expr.substitute(x, {along: along - distance}) for name, x in term.attrs.items()}
-    if moves and "when" in term.attrs:
-        term.attrs["when"] = expr.all_of([term.attrs["when"], expr.at_most(distance, along)])
+    is_possible = starts.are_alike() and facts.holds(expr.less(2 * starts.width, extent), "the rows are long")
+    return Shift(starts) if is_possible else None

@@ -36,11 +36,14 @@ def park_rows(program: Program, context: Context) -> Program:
 
 
 def _loaded_rows(region: Region) -> list[Node]:
-    """The loads before the first reduction, of tiles like its own."""
+    """The loads before the first of the largest reductions, of tiles like its own."""
     nested = [node for node in region.body if node.regions]
-    if not nested or any(node.op is not ops.REDUCE for node in nested) or (layout := nested[0].layout) is None:
+    if not nested or any(node.op is not ops.REDUCE for node in nested):
         return []
-    earlier = region.body[: region.body.index(nested[0])]
+    first = max(nested, key=lambda node: prod(node.args[0].sizes))
+    if (layout := first.layout) is None:
+        return []
+    earlier = region.body[: region.body.index(first)]
     is_shared_out = prod(layout.shape) == layout.slot_count * layout.thread_count
     return [node for node in earlier if node.op is ops.LOAD and node.layout == layout and is_shared_out]
 

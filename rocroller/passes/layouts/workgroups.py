@@ -19,7 +19,7 @@ from rocroller.passes.tiling import BRIEF_PER_LANE, WAVES, next_power_of_two
 
 _FEWEST_ELEMENTS = 4  # of the largest tile, for each lane: one vector
 _MOST_ELEMENTS = 32
-_LONGEST_ALONE = 20480  # elements: two workgroups with such tiles still fit a compute unit
+_LONGEST_ALONE = 16384  # elements: two workgroups with such tiles still fit a compute unit
 _CLUSTERED_ELEMENTS = 56  # for each lane, so that three workgroups fit; twice as many of 16 bits
 _CLUSTERED_THREADS = 256  # few, so that one workgroup loads while another on its unit waits for its cluster
 _BRIEF_THREADS = 512  # where a launch lasts as long as one lane's work
@@ -72,7 +72,7 @@ def choose_team(tiles: Sequence[Node], grid: Node, context: Context) -> Team:
         return team
     if cluster > 1:
         first = takewhile(lambda node: not node.regions, grid.regions[0].body)  # before any reduction
-        loaded = sum(node.dtype.itemsize for node in first if node.op is ops.LOAD and not node.is_single)
+        loaded = sum(node.dtype.itemsize for node in first if node.op is ops.LOAD and prod(node.sizes) == elements)
         return Team(_CLUSTERED_THREADS // (2 if loaded <= 2 else 1), cluster)
 
     def waves_for(count: int, each: int) -> int:
