@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -15,9 +15,8 @@ from rocroller.frontend.tensor import Tensor, handles
 from rocroller.ir import expr, limits
 from rocroller.ir.errors import describe
 from rocroller.ir.expr import Index
-from rocroller.ir.nodes import Shape, contiguous_strides
-
-_Group = tuple[list[int], list[int]]  # consecutive old axes, and the new ones that hold the same elements
+from rocroller.ir.nodes import Shape
+from rocroller.ir.reshapes import Group, coordinates_of, flat_position, groups_of
 
 
 def _rearranged(x: Tensor, axes: Sequence[int | None]) -> Tensor:
@@ -94,39 +93,7 @@ def _flip(m: Any, axis: Any = None) -> Tensor:
 # Reshaping
 
 
-def _groups(old: Shape, new: Shape, equal: Callable[[Index, Index], bool]) -> Iterator[_Group]:
-    """The finest groups whose sizes are known to match. Axes of size 1 are in none, and an empty array has one."""
-    ours, theirs = ([axis for axis, size in enumerate(dims) if size != 1] for dims in (old, new))
-    while ours or theirs:
-        cuts = ((i, j) for i in range(1, len(ours)) for j in range(1, len(theirs)) if 0 not in old)
-        for i, j in cuts:
-            if any(
-                equal(expr.product(old[axis] for axis in ours[left]), expr.product(new[axis] for axis in theirs[right]))
-                for left, right in ((slice(i), slice(j)), (slice(i, None), slice(j, None)))
-            ):
-                break
-        else:
-            i, j = len(ours), len(theirs)
-        yield ours[:i], theirs[:j]
-        ours, theirs = ours[i:], theirs[j:]
-
-
-def _flat(dims: Shape, axes: Sequence[int]) -> Index:
-    strides = contiguous_strides(tuple(dims[axis] for axis in axes))
-    return expr.total(expr.position(axis) * stride for axis, stride in zip(axes, strides, strict=True))
-
-
-def _coordinates(old: Shape, new: Shape, groups: Sequence[_Group]) -> list[Index]:
-    coordinates: list[Index] = [0] * len(old)
-    for ours, theirs in groups:
-        rest = _flat(new, theirs)
-        for axis in reversed(ours):
-            size = expr.maximum(old[axis], 1)
-            rest, coordinates[axis] = (0, rest) if axis == ours[0] else (rest // size, rest % size)
-    return coordinates
-
-
-def _offset(x: Tensor, new: Shape, groups: Sequence[_Group], skips_ones: bool) -> Index | None:
+def _offset(x: Tensor, new: Shape, groups: Sequence[Group], skips_ones: bool) -> Index | None:
     """That of a view with the new shape, if each group's axes follow one another in memory."""
     strides = values.strides_of(x)
     offset = values.moved(values.offset_of(x), [0] * x.ndim)
@@ -137,11 +104,11 @@ def _offset(x: Tensor, new: Shape, groups: Sequence[_Group], skips_ones: bool) -
             follows, "the rows of an array that is reshaped are adjacent"
         ):
             return None
-        offset += _flat(new, theirs) * (strides[axes[-1]] if axes else 0)
+        offset += flat_position(new, theirs) * (strides[axes[-1]] if axes else 0)
     return offset  # type: ignore[no-any-return]
 
 
-def _refuse_ragged(old: Shape, new: Shape, group: _Group) -> None:
+def _refuse_ragged(old: Shape, new: Shape, group: Group) -> None:
     """A ragged axis may only be split, by a constant that divides every tile's size."""
     ours, theirs = ([dims[axis] for axis in axes] for dims, axes in zip((old, new), group, strict=True))
     if ours == theirs or all(map(sizes.is_host, ours + theirs)):
@@ -172,7 +139,7 @@ def _refuse_ragged(old: Shape, new: Shape, group: _Group) -> None:
 
 def reshaped(x: Tensor, new: Shape) -> Tensor:
     old = x.dims
-    groups = list(_groups(old, new, lambda a, b: a == b))
+    groups = list(groups_of(old, new, lambda a, b: a == b))
     if x.cell.tiled:
         for group in groups:
             _refuse_ragged(old, new, group)
@@ -181,12 +148,12 @@ def reshaped(x: Tensor, new: Shape) -> Tensor:
         if (not x.cell.tiled or all(map(sizes.is_host, totals))) and not sizes.same_size(*totals):
             raise sizes.mismatch("Cannot reshape {} into {}.", old, new)
     if x.cell.tiled or not old:
-        return values.viewed(x, new, _coordinates(old, new, groups))
+        return values.viewed(x, new, coordinates_of(old, new, groups))
     offset = _offset(x, new, groups, skips_ones=False)
     if offset is None and sizes.surely(expr.product(old) - 1):  # NumPy still finds a view where sizes happen to match
-        groups = list(_groups(old, new, sizes.same_size))
+        groups = list(groups_of(old, new, sizes.same_size))
         offset = _offset(x, new, groups, skips_ones=True)
-    coordinates = _coordinates(old, new, groups)
+    coordinates = coordinates_of(old, new, groups)
     return values.gathered(x, new, coordinates) if offset is None else values.viewed(x, new, coordinates, offset)
 
 

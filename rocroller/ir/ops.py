@@ -181,7 +181,7 @@ SCAN = _declare("scan", attributes="axis identity")  # inclusive
 
 # An element's address is `offset`, in elements, and it is skipped (a load gives zero) where `when` is false.
 # Each may take two more operands, last: int64 values that are added to the offset, and a bool mask.
-# With `has_ragged_ends`, the elements that are wanted are one stretch of each row, which may end within vectors.
+# A store with `has_ragged_ends` writes one stretch of each row, which may end within vectors.
 # Within a kernel, an access whose `stretch` is "body" never meets one whose is "ends".
 LOAD = _declare("load", Effect.READS, "buffer offset when")  # ()
 STORE = _declare("store", Effect.WRITES, "buffer offset when")  # (value)

@@ -11,6 +11,7 @@ from rocroller.passes.edges import separate_edges
 from rocroller.passes.expansions import expand_elementwise
 from rocroller.passes.fusion.fuse import fuse
 from rocroller.passes.fusion.reductions import restate_reductions
+from rocroller.passes.fusion.reshapes import fold_reshapes
 from rocroller.passes.fusion.searches import split_searches
 from rocroller.passes.fusion.temporaries import narrow_temporaries
 from rocroller.passes.grids import flatten_grids
@@ -40,6 +41,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     factor_products,
     arrange_operands,
     align_operands,
+    fold_reshapes,
     restate_reductions,
     fuse,
     split_searches,

@@ -20,7 +20,35 @@ def layer(x, w, bias, residual):
     return rr.sigmoid(x @ w.T + bias) + residual
 
 
+def flattened(x, weight):
+    return x + softmax(x.reshape(-1, x.shape[-1]) * weight).reshape(x.shape)
+
+
+def group_norm(x, weight):
+    groups = x.reshape(x.shape[0], 2, -1)
+    return (groups - groups.mean(2, keepdims=True)).reshape(x.shape) * weight[:, None]
+
+
+def head_norm(x):
+    heads = x.reshape(x.shape[0], -1, 8)
+    return (heads / np.sqrt((heads * heads).mean(-1, keepdims=True))).reshape(x.shape)
+
+
+def flattened_layer(x, w, residual):
+    return np.maximum((x.reshape(-1, x.shape[-1]) @ w).reshape(residual.shape), 0) + residual
+
+
+def running_totals(x, y):
+    y[...] += np.cumsum(x.reshape(-1, 6), 1).reshape(x.shape)
+    return y * 1
+
+
+BATCHES = rr.spec((8, 512, 1000), rr.float16)
 ONE_KERNEL = {
+    "flattened rows": (flattened, [BATCHES, WEIGHTS]),
+    "group norm": (group_norm, [rr.spec((512, 16, 1000), rr.float16), rr.spec(16, rr.float16)]),
+    "head norm": (head_norm, [ROWS]),
+    "flattened layer": (flattened_layer, [BATCHES, rr.spec((1000, 1000), rr.float16), BATCHES]),
     "softmax": (softmax, [ROWS]),
     "layer norm": (layer_norm, [ROWS, ROWS, WEIGHTS]),
     "rms norm": (rms_norm, [ROWS, ROWS, WEIGHTS]),
@@ -38,6 +66,26 @@ def test_one_kernel_reads_each_input_once(name, target):
     assert len(compiled.kernels) == 1
     loaded = re.findall(r"= load\(buffer=(\w+)", compiled.ir(after="assign_layouts"))
     assert len(loaded) == len(set(loaded)) == len(specs)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (flattened, [(3, 5, 33), (33,)]),
+        (flattened, [(3, 1, 33), (33,)]),
+        (group_norm, [(3, 6, 11), (6,)]),
+        (head_norm, [(7, 24)]),
+        (flattened_layer, [(3, 7, 20), (20, 9), (3, 7, 9)]),
+        (running_totals, [(4, 9), (4, 9)]),
+    ],
+)
+def test_work_after_a_reshape_finds_its_own_elements(device, function, shapes, step):
+    def arguments():
+        first, *others = shapes
+        return [sample(first), *(sample((shape[0] * step, *shape[1:]))[::step] for shape in others)]
+
+    assert_matches(rr.kernel(function)(*arguments()), function(*arguments()))
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "sm_80", "sm_90"])

@@ -1,6 +1,7 @@
 """Tensors past 4 GiB, and grids past the chip's limit."""
 
 import mmap
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -106,7 +107,10 @@ each_vendor = pytest.mark.parametrize("target", [TARGETS["gfx942"], NVIDIA["sm_9
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((17, 4097), np.float16), ((9, 8189), np.int8), ((9, 10_235), np.float16), ((5, 30_001), np.float32)],
+    [
+        *(((17, 4097), np.float16), ((9, 8189), np.int8), ((9, 10_235), np.float16), ((5, 30_001), np.float32)),
+        *(((3, 300_001), np.float16), ((9, 40_003), np.float64)),
+    ],
 )
 @each_vendor
 def test_long_odd_rows_move_as_vectors_and_leave_their_neighbours_alone(shape, dtype, target):
@@ -117,12 +121,12 @@ def test_long_odd_rows_move_as_vectors_and_leave_their_neighbours_alone(shape, d
     x = (np.abs(sample(shape)) * 9 + np.arange(1, shape[0] + 1)[:, None]).astype(dtype)  # above masked places' zeros
     x[:, 0], x[::2, -1] = 90, 100
     w, out, least = (9 * sample(shape[1])).astype(dtype), np.zeros_like(x), np.zeros_like(x[:, 0])
-    assert "has_ragged_ends" in as_if_large(rank, target, x, w, out, least)
+    assert "stretch=ends" in as_if_large(rank, target, x, w, out, least)
     np.testing.assert_array_equal(out, np.where(np.arange(shape[1]) % 3 == 0, w, x - x.max(1, keepdims=True)))
     np.testing.assert_array_equal(least, x.min(1))
 
 
-@pytest.mark.parametrize("shape", [(333, 208), (449, 201), (2, 225, 160)])
+@pytest.mark.parametrize("shape", [(333, 208), (449, 201), (2, 233, 160), (2001, 37)])
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
 @each_vendor
 def test_a_transposition_to_odd_rows_stores_whole_sectors(shape, dtype, target):
@@ -135,6 +139,33 @@ def test_a_transposition_to_odd_rows_stores_whole_sectors(shape, dtype, target):
     transpose(x, bias, exact)
     assert "has_ragged_ends" in as_if_large(transpose, target, x, bias, out)
     np.testing.assert_array_equal(out, exact)
+
+
+@pytest.mark.parametrize("shape", [(333, 209), (640, 131), (2, 233, 161), (2001, 37), (67, 1001), (200, 335)])
+@pytest.mark.parametrize("dtype", [np.int8, np.float16])
+@each_vendor
+def test_a_transposition_loads_narrow_odd_rows_as_vectors(shape, dtype, target):
+    def transpose(x, y, out):
+        out[...] = (x - y).mT + rr.arange(x.shape[-1]).astype(x.dtype)[:, None]
+
+    x, y = ((9 * sample(shape) + n).astype(np.int8).astype(dtype) for n in (0, 0.5))
+    x, out = x[..., ::-1].copy(), np.zeros_like(x.mT, order="C")
+    assert re.search(r"\] = branch", as_if_large(transpose, target, x, y, out))
+    np.testing.assert_array_equal(out, (x - y).mT + np.arange(shape[-1]).astype(dtype)[:, None])
+
+
+def test_a_row_just_past_a_power_of_two_has_that_tile_and_one_scalar_load():
+    compiled = rr.kernel(softmax).compile(rr.spec((32768, 4097), rr.float16), target="sm_90")
+    assert "by 4096 of" in compiled.explain()
+    assert compiled.assembly.count("ld.global.b16") == compiled.assembly.count("st.global.b16") == 1
+    assert compiled.assembly.count("bar.sync") == 2  # one for each reduction
+
+
+@pytest.mark.parametrize(("length", "is_mask_first"), [(512, False), (4096, True)])
+def test_tiles_that_share_a_large_operand_run_together(length, is_mask_first):
+    specs = rr.spec((64, length, length), rr.float16), rr.spec((length, length), rr.float16)
+    text = rr.kernel(lambda x, mask: softmax(x + mask)).compile(*specs, target="sm_90").ir(after="fuse")
+    assert ("x_size0), steps" in text) == is_mask_first
 
 
 @pytest.mark.parametrize("length", [40_000, 40_001])

@@ -13,6 +13,7 @@ import rocroller as rr
 from rocroller.passes import tiling
 
 COUNT = int(os.environ.get("ROCROLLER_ROWS", "10"))
+WIDTHS = (3, 17, 37, 65, 130, 1000, 4096, 5000, 17_000, 30_000, 70_000, 200_000, 300_000)
 
 
 def centre_in_place(x, y, w):
@@ -37,6 +38,10 @@ FUNCTIONS = (
     lambda x, y, w: x.T.copy(),
     lambda x, y, w: (x * w + y).T.astype(np.float32).copy(),
     lambda x, y, w: x[2:, 1:] + x[:-2, 1:] - x[1:-1, :-1],
+    lambda x, y, w: (x - y).T.copy(),
+    lambda x, y, w: np.where(np.arange(x.shape[1]) % 3 == 0, x, y).T.copy(),
+    lambda x, y, w: x[1:, 2:-1].T.copy(),
+    lambda x, y, w: (x - x.max(1, keepdims=True)).reshape(-1) + y.reshape(-1),
     centre_in_place,
     turn_in_place,
 )
@@ -44,7 +49,7 @@ FUNCTIONS = (
 
 def check_rows(seed, elements):
     random, numbers = Random(seed), np.random.default_rng(seed)
-    width = random.choice([3, 17, 130, 1000, 4096, 5000, 17_000, 30_000, 70_000, 200_000]) + random.choice([0, 1, 2, 4])
+    width = random.choice(WIDTHS) + random.choice([0, 1, 2, 4])
     height = max(elements // width, 3) + random.randrange(9)
     dtype = random.choice([np.float16, np.float16, rr.bfloat16, np.float32, np.float32, np.int8, np.float64])
     gaps = [random.choice([0, 0, 0, 0, 1, 8]) for _ in range(2)]

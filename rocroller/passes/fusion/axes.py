@@ -16,19 +16,15 @@ from rocroller.passes import tiling
 from rocroller.passes.accesses import LINE_BYTES, VECTOR_BYTES, contiguous_axis
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.shifting import Shift, shift_of
-from rocroller.passes.fusion.skewing import Skew, skew_of
+from rocroller.passes.fusion.skewing import Skew
 from rocroller.passes.fusion.terms import Fused, Term
+from rocroller.passes.fusion.transposing import transposed_tile
 from rocroller.passes.narrow.compact import is_steady
 
 _LONGEST_RESIDENT_COLUMN = 256
 _LOOP_TILE = 4096
 _LOOP_BYTES, _MOST_CROWDING = 8, 4  # loaded and carried for each element of that tile; with more, the tile is smaller
-_SHORT_RUN, _LONG_RUN = 64, 128  # the sides of a large transposition's tile
-_FEW_RUNS = 4  # long ones in a row that is stored, of which the last may be nearly empty
-_NARROW = 32  # elements in a row that a transposition moves with its neighbours, as one stretch
-_WHOLE_ROWS = (48, 64, 80, 96, 112, 128, 160)  # the lengths of rows that a transposition stores uncut
-_LEAST_SKEWED_BYTES = 64
-_CACHED_BYTES = 8 << 20
+_CACHED_BYTES = 8 << 20  # of an operand that stays in the L2 cache while others stream through it
 _COLUMNS = 128  # side by side, where a reduction runs across rows
 _OUTER_ROWS = 4  # times the usual number in a tile, where they share all that they load
 _SHORT_ROW = 64
@@ -128,7 +124,8 @@ class _Streaming:
         context, result = self.context, self.result
         is_read_twice = _would_read_twice(self.kernel)
         limit = longest_resident(self.across, is_read_twice, context)
-        if self.across and self.is_large and self.loaded and not is_read_twice:  # a loop's tile is wider
+        is_one_pass = not is_read_twice and not _writes_rows(self.kernel)
+        if self.across and self.is_large and self.loaded and is_one_pass:  # a loop's tile is wider
             limit = min(limit, _LOOP_TILE // _COLUMNS)
         fewest, most = (32, _COLUMNS) if self.across else (1, 1)
         if self.is_of_points:  # there are too few columns for lanes to go across them
@@ -146,6 +143,8 @@ class _Streaming:
         has_room = 8 * self.budget * self.widest <= context.target.shared_bytes // 4  # to stage twice the rows
         is_light = self.is_outer or (self.widest < 4 and length <= _SHORT_ROW and not self.across and has_room)
         count = 2 * self.budget * (1 + (self.is_large and is_light)) // length
+        if self.is_large and length < 2 * self.budget:
+            count = max(count, 2)
         return max(tiling.next_power_of_two(count), tiling.shrunk(fewest, context))
 
     def shift(self) -> Shift | None:
@@ -159,45 +158,23 @@ class _Streaming:
         return shift_of(kernel, self.full, context.facts) if context.facts.is_host(extent) else None
 
     def tile_transposition(self) -> bool:
-        """Memory is slow where tiles share a sector, so loads should have few ends, and stores end between sectors."""
-        context, kernel, result = self.context, self.kernel, self.result
         if len(self.fastest) != 2 or self.rows[:2] != self.fastest or self.given:
             return False
-        stored = contiguous_axis(kernel.statements[0].attrs["offset"], tuple(kernel.extents))
-        along, across = sorted(self.fastest, key=lambda axis: axis != stored)
-        height, width = kernel.extents[along], kernel.extents[across]
-        if any(tiling.at_most(extent, _NARROW, context) for extent in (height, width)):
+        if (chosen := transposed_tile(self.kernel, self.fastest, self.widest, self.context)) is None:
             return False
-        (rows, columns), is_whole = self.transposed_sides(height, width)
-        room = tiling.shrunk(tiling.next_power_of_two(context.target.shared_bytes // 4), context)
-        columns = min(columns, max(room // self.widest // tiling.next_power_of_two(rows), 1))
-        result.sizes |= dict.fromkeys(self.rows, 1) | {along: rows, across: columns}
-        # Neighbouring tiles share cache lines, so they should run at about the same time.
-        is_tall = tiling.at_most(width * rows - height * columns, 0, context)
-        result.parallel[-2:] = (along, across) if is_tall else (across, along)
-        if columns * self.widest >= _LEAST_SKEWED_BYTES:
-            result.skew = skew_of(kernel, along, across, not is_whole, context.facts)
+        self.result.sizes |= dict.fromkeys(self.rows, 1) | chosen.sizes
+        self.result.parallel[-2:], self.result.skew = chosen.order, chosen.skew
         return True
-
-    def transposed_sides(self, height: Index, width: Index) -> tuple[tuple[int, int], bool]:
-        """The lengths of the rows that a tile stores and loads, and whether it stores whole rows."""
-        context, is_narrow = self.context, self.widest < 4
-        if whole := next((n for n in _WHOLE_ROWS if tiling.at_most(height, n, context)), None):
-            return (whole, _LONG_RUN if is_narrow else _SHORT_RUN), True
-        if tiling.at_most(width, _SHORT_RUN, context):
-            return (_LONG_RUN, _SHORT_RUN), False
-        if self.widest == 2 and not tiling.at_most(height, _FEW_RUNS * _LONG_RUN, context):
-            return (_LONG_RUN, _SHORT_RUN), False
-        return (max(_SHORT_RUN, LINE_BYTES // self.widest), _LONG_RUN), False
 
     def keep_shared_in_cache(self) -> None:
         """Tiles that share part of an operand too large for the cache run one after another."""
         kernel, parallel = self.kernel, self.result.parallel
-        for load in (term for term in kernel.terms if term.op is ops.LOAD and term not in self.full):
+        for load in (term for term in kernel.terms if term.op is ops.LOAD):
             axes = _axes_touched(kernel, load)
+            own, shared = [x for x in parallel if x in axes], [x for x in parallel if x not in axes]
             size = expr.product(kernel.extents[axis] for axis in axes) * load.attrs["buffer"].dtype.itemsize
-            if 0 < len(axes & {*parallel}) < len(parallel) and not tiling.at_most(size, _CACHED_BYTES, self.context):
-                parallel.sort(key=lambda axis: axis not in axes)  # noqa: B023
+            if own and shared and not tiling.at_most(size, _CACHED_BYTES, self.context):
+                self.result.parallel = own + shared
                 return
 
     def shorten_rows(self) -> None:

@@ -15,7 +15,7 @@ from rocroller.ir.dtypes import DType, bool_
 from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Buffer, Node, Region, Shape, parameters_like
 from rocroller.passes.fusion.axes import Tiling
-from rocroller.passes.fusion.skewing import Skew
+from rocroller.passes.fusion.skewing import load_window, store_skewed
 from rocroller.passes.fusion.terms import Fused, Term
 from rocroller.passes.tiling import next_power_of_two
 
@@ -211,7 +211,7 @@ class Emitter:
         if term.op is ops.PARAMETER:
             return self.values[term.operands[0]][term.attrs["place"]]  # type: ignore[no-any-return]
         if self.tiling.skew and term in self.tiling.skew.windows:
-            return self.load_window(term, self.tiling.skew.windows[term])
+            return load_window(self, term, self.tiling.skew.windows[term])
         axes = self.varies[term]
         attrs = {name: self.local(value) for name, value in term.attrs.items()}
         if term.op is ops.NUMBER:
@@ -220,52 +220,8 @@ class Emitter:
             attrs["when"] = expr.all_of([attrs["when"], expr.zero(self.part)])
         args = [self.spread(operand, axes) for operand in term.operands]
         if term.op is ops.STORE and self.tiling.skew:
-            return self.store_skewed(term, args[0], self.tiling.skew)
+            return store_skewed(self, term, args[0], self.tiling.skew)
         return self.b.emit(term.op, args, bool_ if term.op is ops.STORE else term.node.dtype, self.shape(axes), **attrs)
-
-    def load_window(self, load: Term, is_own: Index) -> Node:
-        """Whole vectors, with parts of the neighbouring rows; but only a row's own elements at the array's end."""
-        shape, attrs = self.shape(self.varies[load]), {name: self.local(x) for name, x in load.attrs.items()}
-        corner = {at: size - 1 for at, size in zip(expr.positions(len(shape)), shape, strict=True)}
-        is_inside = expr.less(expr.substitute(attrs["offset"], corner), expr.product(attrs["buffer"].shape))
-
-        def arm(when: Index) -> Values:
-            return [self.b.load(attrs["buffer"], shape, attrs["offset"], expr.all_of([attrs["when"], when]))]
-
-        arms = [self.b.record((), partial(arm, when)) for when in (1, self.local(is_own))]
-        return self.b.nest(ops.BRANCH, [self.b.number(is_inside, bool_)], arms, parameters_like(arms[0].yields))[0]
-
-    def store_skewed(self, store: Term, tile: Node, skew: Skew) -> Node:
-        (axis, length, sector, distance), loaded, sizes = skew.stored, skew.loaded, self.tiling.sizes
-        along, start = expr.position(axis), self.spans[axis][0]
-        shape, at = (
-            dict(zip(self.axes, tile.shape, strict=True)),
-            dict(zip(self.axes, list[Index](expr.positions(len(self.axes))), strict=True)),
-        )
-        if loaded.overlap:
-            shape[loaded.axis] = tile_size(
-                self.spans[loaded.axis][0], loaded.length, sizes[loaded.axis] - loaded.overlap
-            )
-            at[loaded.axis] += self.local(expr.substitute(loaded.distance, {along: along - distance}))
-        when, offset = 1, store.attrs["offset"]
-        if sector:
-            shape[axis], at[axis] = sizes[axis] - sector, at[axis] + sector - self.local(distance)
-            when = self.local(expr.all_of([expr.at_most(distance, along), expr.less(along - distance, length)]))
-            offset = (offset - along) // sector * sector + along
-        moved = self.b.emit(
-            ops.VIEW, [tile], tile.dtype, tuple(shape.values()), index=tuple(at.values()), when=when, is_staged=True
-        )
-
-        def arm(**attrs: Any) -> None:
-            self.b.emit(ops.STORE, [moved], shape=moved.shape, **(store.attrs | attrs | {"offset": self.local(offset)}))
-
-        if not sector:
-            arm()
-            return moved
-        is_inside = self.b.number(expr.all_of([expr.less(0, start), expr.at_most(start + shape[axis], length)]), bool_)
-        arms = [self.b.record((), arm), self.b.record((), partial(arm, when=when, has_ragged_ends=True))]
-        self.b.nest(ops.BRANCH, [is_inside], arms)
-        return moved
 
     def keep_axes(self, x: Node, axes: Sequence[int | None]) -> Node:
         """A tile with only these of the kernel's axes, in this order. None is a new axis."""

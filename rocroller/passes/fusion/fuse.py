@@ -83,13 +83,13 @@ class _Fuser:
     def emit(self, builder: Builder, kernel: Fused) -> None:
         if len(self.tile) < 2 or kernel.product:  # the user's tile speaks of the axes as they are
             merge_axes(kernel, self.context)
-        tiling = choose_tiling(kernel, self.tile, self.context)
+        extents, tiling = list(kernel.extents), choose_tiling(kernel, self.tile, self.context)
         for copier in tiling.shift.copy_shared(self.temporary) if tiling.shift and not tiling.looped else ():
             Emitter(builder, self, copier, choose_tiling(copier, (), self.context)).emit()
         Emitter(builder, self, kernel, tiling).emit()
         lines = sorted({term.node.line.number for term in kernel.terms if term.node.line})
         work = sorted({term.op.name for term in kernel.terms} - {"view", "parameter", "constant", "number"})
-        tiles = " by ".join(f"{size} of {kernel.extents[axis]}" for axis, size in sorted(tiling.sizes.items()))
+        tiles = " by ".join(f"{size} of {extents[axis]}" for axis, size in sorted(tiling.sizes.items()))
         rows = ", looping over rows too long for registers" if tiling.looped else ""
         split = ", split among workgroups since there are few" if tiling.split else ""
         self.context.notes.append(f"Fused {', '.join(work)} from lines {lines}, in tiles of {tiles or 1}{rows}{split}.")

@@ -5,16 +5,21 @@ loaded is cut between vectors. Tiles of values then overlap, and a view through 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocroller.ir import expr, ops
+from rocroller.ir.dtypes import bool_
 from rocroller.ir.expr import Index
 from rocroller.ir.facts import Facts
-from rocroller.ir.nodes import Buffer
+from rocroller.ir.nodes import Buffer, Node, parameters_like
 from rocroller.passes.accesses import SECTOR_BYTES
 from rocroller.passes.aliasing import Aliasing
 from rocroller.passes.fusion.shifting import Starts
 from rocroller.passes.fusion.terms import Fused, Term
+
+if TYPE_CHECKING:
+    from rocroller.passes.fusion.emit import Emitter
 
 
 class Cut(NamedTuple):
@@ -113,3 +118,52 @@ def _loads_to_align(kernel: Fused, axis: int, facts: Facts) -> Starts | None:
 
 def _has_no_gaps(buffer: Buffer) -> Index:
     return expr.equal(buffer.reach()[1], expr.product(buffer.shape) * buffer.dtype.itemsize)
+
+
+def load_window(emitter: Emitter, load: Term, is_own: Index) -> Node:
+    """Whole vectors, with parts of the neighbouring rows; but only a row's own elements at the array's end."""
+    b, shape, buffer = emitter.b, emitter.shape(emitter.varies[load]), load.attrs["buffer"]
+    offset, when = emitter.local(load.attrs["offset"]), emitter.local(load.attrs["when"])
+    corner = {at: size - 1 for at, size in zip(expr.positions(len(shape)), shape, strict=True)}
+    is_inside = b.number(expr.less(expr.substitute(offset, corner), expr.product(buffer.shape)), bool_)
+
+    def arm(mask: Index) -> list[Node]:
+        return [b.load(buffer, shape, offset, expr.all_of([when, mask]))]
+
+    arms = [b.record((), partial(arm, mask)) for mask in (1, emitter.local(is_own))]
+    return b.nest(ops.BRANCH, [is_inside], arms, parameters_like(arms[0].yields))[0]
+
+
+def store_skewed(emitter: Emitter, store: Term, tile: Node, skew: Skew) -> Node:
+    (axis, length, sector, distance), b, along = skew.stored, emitter.b, expr.position(skew.stored.axis)
+    offset, when = store.attrs["offset"], 1
+    if sector:
+        offset = (offset - along) // sector * sector + along
+        when = emitter.local(expr.all_of([expr.at_most(distance, along), expr.less(along - distance, length)]))
+    moved = _picked(emitter, tile, skew, when)
+
+    def arm(**attrs: Any) -> None:
+        b.emit(ops.STORE, [moved], shape=moved.shape, **(store.attrs | attrs | {"offset": emitter.local(offset)}))
+
+    if not sector:
+        arm()
+        return moved
+    start, size = emitter.spans[axis][0], emitter.tiling.sizes[axis] - sector
+    is_inside = b.number(expr.all_of([expr.less(0, start), expr.at_most(start + size, length)]), bool_)
+    b.nest(ops.BRANCH, [is_inside], [b.record((), arm), b.record((), partial(arm, when=when, has_ragged_ends=True))])
+    return moved
+
+
+def _picked(emitter: Emitter, tile: Node, skew: Skew, when: Index) -> Node:
+    """The values that a tile stores, of those that it has."""
+    (stored, loaded, _), sizes, along = skew, emitter.tiling.sizes, expr.position(skew.stored.axis)
+    shape, index = list(tile.shape), list[Index](expr.positions(len(tile.shape)))
+    if stored.overlap:
+        place = emitter.axes.index(stored.axis)
+        shape[place] = sizes[stored.axis] - stored.overlap
+        index[place] += stored.overlap - emitter.local(stored.distance)
+    if loaded.overlap:
+        place = emitter.axes.index(loaded.axis)
+        shape[place] = expr.minimum(sizes[loaded.axis] - loaded.overlap, loaded.length - emitter.spans[loaded.axis][0])
+        index[place] += emitter.local(expr.substitute(loaded.distance, {along: along - stored.distance}))
+    return emitter.b.emit(ops.VIEW, [tile], tile.dtype, tuple(shape), index=tuple(index), when=when, is_staged=True)

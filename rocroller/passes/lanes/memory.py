@@ -16,7 +16,7 @@ from rocroller.passes.accesses import VECTOR_BYTES, contiguous_axis
 from rocroller.passes.lanes.folding import constant_of
 from rocroller.passes.lanes.indices import Frame, IndexLowering
 from rocroller.passes.lanes.windows import from_aligned_vectors, repeated_run, run_starts
-from rocroller.passes.lanes.words import either, from_words, join, joined_type, split, to_words, zero_bits
+from rocroller.passes.lanes.words import from_words, join, joined_type, split, to_words, zero_bits
 from rocroller.passes.layouts.moves import View, offset_of, plan_access
 from rocroller.passes.shared_memory import storage_of
 
@@ -65,7 +65,7 @@ class MemoryLowering:
         axis = contiguous_axis(node.attrs["offset"], node.shape)
         width = 1 if axis is None else self.index.indices.widest(node, axis, layout.run(axis))
         if width > 1 and "has_ragged_ends" in node.attrs:
-            return self.ragged_access(node, layout, layout.runs(axis or 0, width), values)
+            return self.ragged_store(node, layout, layout.runs(axis or 0, width), values[0])
         is_scalar_load = width == 1 and node.op is ops.LOAD and not dynamic
         if is_scalar_load and (picked := from_aligned_vectors(node, layout, self)):
             return picked
@@ -90,31 +90,24 @@ class MemoryLowering:
                     result[slot] = item
         return self.from_owner(node, layout, result) if "address" in node.attrs else result
 
-    def ragged_access(self, node: Node, layout: Layout, groups: list[list[int]], values: Sequence[Tile]) -> Tile:
-        """A vector if both its ends are wanted, else scalars. Only the first and last few have masks at all."""
-        b, dtype, frame = self.b, node.attrs["buffer"].dtype, self.index.frame(layout)
-        is_owner = 1 if node.op is ops.LOAD else expr.zero(copy_number(layout, self.index.thread))
+    def ragged_store(self, node: Node, layout: Layout, groups: list[list[int]], tile: Tile) -> Tile:
+        """A vector if both its ends are wanted, else scalars."""
+        b, itemsize, frame = self.b, node.attrs["buffer"].dtype.itemsize, self.index.frame(layout)
+        is_owner = expr.zero(copy_number(layout, self.index.thread))
         masks = self.masks(expr.all_of([node.attrs["when"], within(node.shape), is_owner]), frame)
-        offsets = frame.each(node.attrs["offset"] * dtype.itemsize)
-        result: dict[int, Node] = {}
+        offsets = frame.each(node.attrs["offset"] * itemsize)
 
-        def move(first: int, slots: list[int], mask: Node) -> Tile:
+        def store(first: int, slots: list[int], mask: Node) -> None:
             *address, immediate = self.address(node, offsets[first], None)
-            items, immediate = (
-                [[x[slot] for slot in slots] for x in values],
-                immediate + (slots[0] - first) * dtype.itemsize,
-            )
-            return self.move(node, (*address, mask), immediate, items, len(slots))
+            immediate += (slots[0] - first) * itemsize
+            self.move(node, (*address, mask), immediate, [[tile[slot] for slot in slots]], len(slots))
 
         for group in groups:
             is_whole = b.pure(ops.AND, (masks[group[0]], masks[group[-1]]), bool_)
-            items = move(group[0], group, is_whole)
-            if masks[group[0]] is not masks[group[-1]]:
-                is_part = b.pure(ops.INVERT, (is_whole,), bool_)
-                parts = [x for n in group for x in move(group[0], [n], b.pure(ops.AND, (masks[n], is_part), bool_))]
-                items = items and either(b, items, parts)
-            result.update(zip(group, items, strict=False))
-        return [result[slot] for slot in sorted(result)]
+            store(group[0], group, is_whole)
+            for slot in group if masks[group[0]] is not masks[group[-1]] else ():
+                store(group[0], [slot], b.pure(ops.AND, (masks[slot], b.pure(ops.INVERT, (is_whole,), bool_)), bool_))
+        return []
 
     def sliding_axis(self, load: Node, layout: Layout, fastest: int | None) -> int | None:
         """One along which a lane's runs are whole, and are loaded again one step on."""

@@ -54,17 +54,6 @@ def split(b: LaneBuilder, value: Node, dtype: DType, count: int) -> list[Node]:
     return [b.pure(ops.UNPACK, (word,), dtype, (), _ITEM[item]) for word in words for item in items]
 
 
-def either(b: LaneBuilder, first: Sequence[Node], second: Sequence[Node]) -> list[Node]:
-    """Two runs of scalars, of which one is zero bits, merged a word at a time."""
-    dtype, count = first[0].dtype, len(first)
-    words = count * dtype.itemsize // 4
-    if words < 2:
-        merged = b.compute(ops.OR, *(b.cast(join(b, items), uint32) for items in (first, second)))
-        return split(b, merged, dtype, count)
-    pairs = zip(*(split(b, join(b, items), uint32, words) for items in (first, second)), strict=True)
-    return split(b, join(b, [b.compute(ops.OR, *pair) for pair in pairs]), dtype, count)
-
-
 def packed(b: LaneBuilder, items: Sequence[Node]) -> list[Node]:
     """Elements of 4 or 6 bits as the bytes that pack them, worked out a word at a time."""
     width, found = PACKED_WIDTHS[items[0].dtype], []

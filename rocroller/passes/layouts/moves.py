@@ -182,7 +182,7 @@ def _cycles(access: SharedAccess, itemsize: int, is_read: bool, target: Target, 
 
 def _swizzles(plain: Arrangement, itemsize: int, row_bytes: int, vector: int) -> Iterator[Arrangement]:
     length, rows = plain.shape[plain.order[0]], plain.size // plain.shape[plain.order[0]]
-    periods = [period for period in (1, 2, 4, 8) if period < rows]
+    periods = [period for period in (1, 2, 4, 8, 16) if period < rows and period <= max(vector, 8)]
     for count, chunk in product((1, 2, 3), (vector, 2 * vector, 4 * vector)):  # lanes that transpose share vectors
         phases = gcd(length // chunk, row_bytes // (chunk * itemsize)) if length % chunk == 0 else 1
         for chosen in combinations(periods, count) if phases > 1 else ():
@@ -236,7 +236,7 @@ def choose_arrangement(writer: Layout, reader: Layout, index: View, itemsize: in
         return least, best
 
     axes = sorted(range(writer.rank), key=lambda axis: (-writer.run(axis), -writer.run(axis, target.wave), -axis))
-    long = [axis for axis in axes if writer.shape[axis] > 1][:2]
+    long = [axis for axis in axes if writer.shape[axis] > 1][: 1 if unknown else 2]  # if so, all reads are scalars
     orders = [(first, *(axis for axis in axes if axis != first)) for first in long]
     if not orders:
         return Arrangement(writer.shape, tuple(axes))

@@ -18,7 +18,7 @@ from rocroller.passes.context import Context
 from rocroller.passes.tiling import BRIEF_PER_LANE, WAVES, next_power_of_two
 
 _FEWEST_ELEMENTS = 4  # of the largest tile, for each lane: one vector
-_MOST_ELEMENTS = 32
+_MOST_ELEMENTS = 32  # twice as many, if all are bytes
 _LONGEST_ALONE = 16384  # elements: two workgroups with such tiles still fit a compute unit
 _CLUSTERED_ELEMENTS = 56  # for each lane, so that three workgroups fit; twice as many of 16 bits
 _CLUSTERED_THREADS = 256  # few, so that one workgroup loads while another on its unit waits for its cluster
@@ -85,4 +85,5 @@ def choose_team(tiles: Sequence[Node], grid: Node, context: Context) -> Team:
     if results := [prod(tile.sizes) for tile in tiles if tile.op is ops.DOT]:
         most = WAVES if any(_has_wide_fragments(tile, target) for tile in tiles) else _PRODUCT_WAVES
         return Team(target.wave * max(waves, min(waves_for(max(results), _ACCUMULATORS), most)))
-    return Team(min(target.wave * max(waves, waves_for(elements * 4 // 5, _MOST_ELEMENTS)), LARGEST_WORKGROUP))
+    each = _MOST_ELEMENTS * (2 if all(tile.dtype.itemsize == 1 for tile in tiles) else 1)
+    return Team(min(target.wave * max(waves, waves_for(elements * 4 // 5, each)), LARGEST_WORKGROUP))
