@@ -52,11 +52,12 @@ def _work(jobs, results, turn, everyone):
             results.put((name, best))
 
 
-def run_races(races):
+def run_races(races, memory=5 << 30):
     """`races` has, by name, a `partial` that gives each contender's call. Gives each one's seconds, or a traceback.
 
-    Contenders named "team:setting" count as one, at their fastest."""
-    context, count = multiprocessing.get_context("spawn"), min(len(races), max(os.cpu_count() - 1, 1), 15)
+    Contenders named "team:setting" count as one, at their fastest. A process may take so much of the GPU's `memory`."""
+    most = min(os.cpu_count() - 1, torch.cuda.mem_get_info()[0] // memory)
+    context, count = multiprocessing.get_context("spawn"), min(len(races), max(most, 1))
     jobs, results, turn, everyone = context.Queue(), context.Queue(), context.RLock(), context.Barrier(count)
     for job in [*races.items(), *[None] * count]:
         jobs.put(job)

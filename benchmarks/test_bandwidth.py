@@ -46,7 +46,7 @@ BY_ROWS = {
     "column sums": ("x", lambda x: x.sum(0), lambda x: x.sum(0)),
 }
 CASES = [(kind, n) for kind in FLAT for n in (4096, 4097)]
-CASES += [(kind, n) for kind in BY_ROWS for n in (17, 1000, 4096, 4097, 200_000)]
+CASES += [(kind, n) for kind in BY_ROWS for n in (17, 1000, 4096, 4097, 50_257, 200_000)]
 
 
 def stream(kind, n, dtype):
@@ -79,7 +79,7 @@ RACES = {
 
 @pytest.fixture(scope="module")
 def outcomes():
-    return run_races(RACES)
+    return run_races(RACES, memory=9 << 30)
 
 
 @pytest.mark.parametrize("name", RACES)

@@ -9,6 +9,7 @@ from rocroller.ir.plan import Launch
 _UNIT_REGISTERS, _LANE_REGISTERS = 64 << 10, 255
 _LIMITS = (48, 64, 80, 96, 128, 168)  # past each of these, fewer workgroups share a compute unit
 _SPARE, _AMPLE = 16, 24  # for all but a row's elements
+_SMALL_CLUSTER = 4  # workgroups, which wait little for each other
 _VECTOR_BYTES = 16
 _OF_PRODUCTS = frozenset({ops.MMA, ops.GROUP_MMA, ops.BULK_LOAD, ops.BULK_STORE})
 
@@ -22,11 +23,11 @@ def register_directives(region: Region, launch: Launch) -> list[str]:
 
 
 def _limit(region: Region, launch: Launch) -> int:
-    """One that leaves ample registers, unless that costs more than a quarter of a unit's workgroups."""
+    """One that leaves ample registers, unless a large cluster would lose over a quarter of a unit's workgroups."""
     needed = _row_registers(region, launch)
     tight, ample = (next((n for n in _LIMITS if n >= needed + more), _LANE_REGISTERS) for more in (_SPARE, _AMPLE))
     many, few = (_UNIT_REGISTERS // (n * launch.workgroup) for n in (tight, ample))
-    return ample if 4 * few >= 3 * many else tight
+    return ample if launch.cluster <= _SMALL_CLUSTER or 4 * few >= 3 * many else tight
 
 
 def _row_registers(region: Region, launch: Launch) -> int:
