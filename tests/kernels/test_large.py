@@ -126,6 +126,19 @@ def test_long_odd_rows_move_as_vectors_and_leave_their_neighbours_alone(shape, d
     np.testing.assert_array_equal(least, x.min(1))
 
 
+@pytest.mark.parametrize(("dtype", "step"), [(np.float64, -1), (np.float64, 3), (np.float32, 5), (np.float16, 9)])
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_odd_rows_beside_rows_that_step_a_vector_and_one_element(dtype, step, is_swapped):
+    def peak(x, y, out):
+        out[...] = (x - y[:, ::step] if is_swapped else y[:, ::step] - x).max(1)
+
+    x, y = (9 * sample((15, 5001))).astype(dtype), (9 * sample((15, 5001 * abs(step)))).astype(dtype)
+    out, exact = np.zeros((2, 15), dtype)
+    as_if_large(peak, TARGETS["gfx942"], x, y, out)
+    peak(x, y, exact)
+    np.testing.assert_array_equal(out, exact)
+
+
 @pytest.mark.parametrize("shape", [(333, 208), (449, 201), (2, 233, 160), (2001, 37)])
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
 @each_vendor

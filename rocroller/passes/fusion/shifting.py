@@ -44,7 +44,7 @@ class Starts:
         addresses = (expr.zero(address_of(term.attrs["buffer"]) % VECTOR_BYTES) for term in self.accesses)
         return (
             all(len(term.operands) == (term.op is ops.STORE) and term.attrs["when"] == 1 for term in self.accesses)
-            and self.along not in expr.free_variables([self.first])
+            and self.along not in expr.free_variables([self.of(term) for term in self.accesses])
             and all(self.is_in_step(self.of(term), self.first) for term in self.accesses)
             and self.facts.prefers(expr.all_of(addresses), "the arrays are aligned")
         )
