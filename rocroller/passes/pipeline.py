@@ -8,6 +8,7 @@ from rocroller.ir.nodes import Program
 from rocroller.passes.barriers import place_barriers
 from rocroller.passes.context import Context
 from rocroller.passes.edges import separate_edges
+from rocroller.passes.engine_loads import spare_engine
 from rocroller.passes.expansions import expand_elementwise
 from rocroller.passes.fusion.fuse import fuse
 from rocroller.passes.fusion.reductions import restate_reductions
@@ -41,6 +42,7 @@ PIPELINE: tuple[Callable[[Program, Context], Program], ...] = (
     factor_products,
     arrange_operands,
     align_operands,
+    spare_engine,
     fold_reshapes,
     restate_reductions,
     fuse,

@@ -113,6 +113,19 @@ def test_a_tile_whose_depth_is_not_whole_instructions_is_padded_with_zeros(small
     run_product(a, b, tile=(rows, 16, 24))
 
 
+def test_lanes_copy_for_a_brief_product(small_gpu):
+    brief, longer = (run_product(*operands(72, 136, k)).assembly for k in (200, 2000))
+    assert "wgmma" in brief and "cp.async.cg" in brief and "tensormap" not in brief
+    assert FETCHES in longer
+
+
+def test_a_whole_tile_has_its_unit_to_itself_under_stream_k():
+    specs = [rr.spec((1536, 8192), rr.float16)] * 2
+    text = rr.kernel(lambda a, b: a @ b.T, tile=(128, 128, 64)).compile(*specs, target="sm_90").explain()
+    assert "Stream-K shares the trips of 12 of 144 tiles" in text
+    assert "fills 7 stages" in text
+
+
 def test_lanes_copy_for_group_products_what_is_no_box(small_gpu):
     kernel = rr.kernel(lambda a, b: np.pad(a, ((1, 1), (8, 0))) @ b.T, tile=(128, 64, 64), stream_k="off")
     a, b = floats(140, 256, dtype=np.float16), floats(56, 264, dtype=np.float16, seed=1)

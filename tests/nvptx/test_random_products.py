@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import rocroller as rr
+from rocroller.passes import engine_loads
 
 COUNT = int(os.environ.get("ROCROLLER_PRODUCTS", "12"))
 SIDES = (16, 40, 64, 128, 192), (24, 32, 64, 96, 128, 192), (24, 32, 40, 64, 128)
@@ -50,6 +51,12 @@ def check_a_product(seed, longest):
     result = rr.kernel(function, **options)(*arrays)
     expected = function(*map(np.float32, arrays)).astype(result.dtype)
     assert_array_equal(result, expected, err_msg=f"{batch} {m} x {n} x {k} of {dtype}, with {options}")
+
+
+@pytest.fixture(autouse=True)
+def engine_for_brief_products_too(monkeypatch, seed):
+    if seed % 2:
+        monkeypatch.setattr(engine_loads, "BRIEF_PER_UNIT", 0)
 
 
 @pytest.mark.parametrize("seed", range(COUNT))

@@ -14,6 +14,7 @@ from rocroller.passes.accesses import contiguous_axis
 from rocroller.passes.grids import tile_counts
 from rocroller.passes.lanes.rings import SIGNAL_BYTES
 from rocroller.passes.layouts.moves import panelled
+from rocroller.passes.loops import is_long
 from rocroller.passes.pipelining.base import Pipeline
 from rocroller.passes.pipelining.pairs import common_to_pairs
 from rocroller.passes.pipelining.persistence import Rounds
@@ -57,7 +58,7 @@ class _Feed:
         gaps; or else one has it to itself."""
         job, asked = self.job, self.job.context.config.stages
         half, whole = (job.stages_that_fit(stage_bytes, workgroups) for workgroups in (2, 1))
-        is_shared = half >= 2 + bool(self.deferred) and job.fits_twice() and not job.is_starved(2)
+        is_shared = half >= 2 + bool(self.deferred) and job.fits_twice() and not _is_mostly_alone(job)
         may_stay = (self.deferred or job.sums_in_pieces) and (stage_bytes >= _LEAST_STAYING_BYTES or not is_shared)
         if may_stay and (stages := _stages_if_staying(job, stage_bytes)):
             job.rounds = Rounds(job.grid, job.context.target.compute_units, self.trips)
@@ -130,6 +131,11 @@ class _TrailingFeed(_Feed):
     def end_tile(self) -> None:
         if self.job.rounds:
             self.release(self.job.rounds.first_trip + self.trips + self.stages - 1)
+
+
+def _is_mostly_alone(job: Pipeline) -> bool:
+    """Under Stream-K, a workgroup that has a whole tile outlasts the sharer beside it."""
+    return is_long(job.loop, job.context.facts) if "keeps_order" in job.grid.attrs else job.is_starved(2)
 
 
 def _stages_if_staying(job: Pipeline, stage_bytes: int) -> int | None:

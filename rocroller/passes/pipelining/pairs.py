@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from rocroller.ir import expr
 from rocroller.ir.expr import Index
 from rocroller.ir.nodes import Node
-from rocroller.passes.engine_loads import fetched_bytes
+from rocroller.passes.engine_loads import fetched_bytes, is_common_to_pairs
 from rocroller.passes.grids import alike_in_pairs, tile_counts
 from rocroller.passes.loops import trip_of
 from rocroller.passes.pipelining.base import Pipeline
@@ -18,12 +18,8 @@ def common_to_pairs(job: Pipeline, boxes: Mapping[Node, tuple[Index, ...]]) -> l
     facts = job.context.facts
     if job.resident != 1 or job.context.target.compute_units % 2 or not job.is_only_loop():
         return []
-    condition, alike = alike_in_pairs(job.grid)
-
-    def is_alike(*indices: Index) -> bool:
-        return all(map(facts.is_host, expr.free_variables(indices) - {job.variable, *alike}))
-
-    common = [copy for copy, index in boxes.items() if is_alike(*index)]
+    condition = alike_in_pairs(job.grid)[0]
+    common = [copy for copy, index in boxes.items() if is_common_to_pairs(index, job.loop, job.grid, facts)]
     if not (common and facts.is_host(job.stop) and isinstance(job.step, int)):
         return []
     target, trips = job.context.target, expr.cdiv(job.stop, job.step)
