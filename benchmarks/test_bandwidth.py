@@ -2,7 +2,9 @@
 
 The copy moves as many bytes as the arguments and the result have, however often a kernel reads them."""
 
+import statistics
 from functools import partial
+from random import Random
 
 import numpy as np
 import pytest
@@ -49,37 +51,49 @@ CASES = [(kind, n) for kind in FLAT for n in (4096, 4097)]
 CASES += [(kind, n) for kind in BY_ROWS for n in (17, 1000, 4096, 4097, 50_257, 200_000)]
 
 
-def stream(kind, n, dtype):
+def random_cases(count):
+    """Nothing is fitted to these lengths."""
+    chance = Random(2027)
+    return [(kind, round(2 ** chance.uniform(1, 18))) for kind in BY_ROWS for _ in range(count)]
+
+
+def stream(kind, n, dtype, with_peers=True):
     names, ours, theirs = (FLAT | BY_ROWS)[kind]
     count = BYTES // dtype.itemsize
     x, y = (random(count, dtype=dtype, seed=seed)[: count // n * n].view(-1, n) for seed in range(2))
     arrays = {"x": x, "y": y, "w": random(n, dtype=dtype)}
     args = [arrays[name] for name in names]
     torch.compiler.reset()
-    kernel, compiled = rr.kernel(ours), torch.compile(theirs, dynamic=False)
+    kernel = rr.kernel(ours)
     result, exact = kernel(*args), theirs(*(x.double() for x in args))
     tolerance = exact.abs().max().item() * (1e-4 if dtype == torch.float32 else 2e-3)
     half = sum(x.nbytes for x in (*args, result)) // 2 // WHOLE_COPY * WHOLE_COPY
     source, spare = (random(BYTES, seed=seed).view(torch.uint8)[:half] for seed in (2, 3))
-    tritons = {f"Triton:{n}": call for n, call in enumerate(triton_streams.candidates(kind, *arrays.values()))}
-    contenders = {"rocroller": partial(kernel, *args), "torch.compile": partial(compiled, *args)}
-    for name, call in (contenders | tritons).items():
+    contenders = {"rocroller": partial(kernel, *args)}
+    if with_peers:
+        contenders["torch.compile"] = partial(torch.compile(theirs, dynamic=False), *args)
+        contenders |= {f"Triton:{n}": call for n, call in enumerate(triton_streams.candidates(kind, *arrays.values()))}
+    for name, call in contenders.items():
         assert (call() - exact).abs_().max().item() <= tolerance, name
     del exact
     torch.cuda.empty_cache()  # of the check's float64 arrays, since all the races share the GPU
-    return contenders | tritons | {"copy": partial(spare.copy_, source)}
+    return contenders | {"copy": partial(spare.copy_, source)}
 
 
-RACES = {
-    f"{kind} of {n} {dtype}": partial(stream, kind, n, getattr(torch, dtype))
-    for kind, n in CASES
-    for dtype in ("float32", "float16")
-}
+def races_of(cases, **options):
+    return {
+        f"{kind} of {n} {dtype}": partial(stream, kind, n, getattr(torch, dtype), **options)
+        for kind, n in cases
+        for dtype in ("float32", "float16")
+    }
+
+
+RACES, RANDOMS = races_of(CASES), races_of(random_cases(12), with_peers=False)
 
 
 @pytest.fixture(scope="module")
 def outcomes():
-    return run_races(RACES, memory=9 << 30)
+    return run_races(RANDOMS | RACES, memory=9 << 30)
 
 
 @pytest.mark.parametrize("name", RACES)
@@ -87,3 +101,11 @@ def test_bandwidth(outcomes, name):
     ratios = speeds(outcomes, name)
     assert ratios.pop("copy") >= LEAST_OF_COPY
     assert min(ratios.values()) >= LEAST_OF_PEERS
+
+
+@pytest.mark.parametrize("kind", BY_ROWS)
+def test_rows_of_random_lengths_together(outcomes, kind):
+    shares = [speeds(outcomes, name)["copy"] for name in RANDOMS if name.startswith(kind)]
+    mean = statistics.geometric_mean(shares)
+    print(f"\n{kind} of random lengths: {mean:.2f}x copy in geometric mean, and {min(shares):.2f}x at least")
+    assert mean >= LEAST_OF_COPY
