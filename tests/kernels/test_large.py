@@ -109,7 +109,7 @@ each_vendor = pytest.mark.parametrize("target", [TARGETS["gfx942"], NVIDIA["sm_9
     ("shape", "dtype"),
     [
         *(((17, 4097), np.float16), ((9, 8189), np.int8), ((9, 10_235), np.float16), ((5, 30_001), np.float32)),
-        *(((3, 300_001), np.float16), ((9, 40_003), np.float64)),
+        *(((3, 300_001), np.float16), ((65, 33_001), np.float64), ((9, 40_003), np.float64)),
     ],
 )
 @each_vendor

@@ -42,6 +42,9 @@ FUNCTIONS = (
     lambda x, y, w: np.where(np.arange(x.shape[1]) % 3 == 0, x, y).T.copy(),
     lambda x, y, w: x[1:, 2:-1].T.copy(),
     lambda x, y, w: (x - x.max(1, keepdims=True)).reshape(-1) + y.reshape(-1),
+    lambda x, y, w: (x * y[:, ::-1]).max(1),
+    lambda x, y, w: (x[:, : -(-x.shape[1] // 9)] + y[:, ::9]).T.copy(),
+    lambda x, y, w: (x[:, : -(-x.shape[1] // 9)] + y[:, ::9]).min(1),
     centre_in_place,
     turn_in_place,
 )

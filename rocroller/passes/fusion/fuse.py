@@ -84,7 +84,7 @@ class _Fuser:
         if len(self.tile) < 2 or kernel.product:  # the user's tile speaks of the axes as they are
             merge_axes(kernel, self.context)
         extents, tiling = list(kernel.extents), choose_tiling(kernel, self.tile, self.context)
-        for copier in tiling.shift.copy_shared(self.temporary) if tiling.shift and not tiling.looped else ():
+        for copier in tiling.shift.copy_shared(bool(tiling.looped), self.temporary) if tiling.shift else ():
             Emitter(builder, self, copier, choose_tiling(copier, (), self.context)).emit()
         Emitter(builder, self, kernel, tiling).emit()
         lines = sorted({term.node.line.number for term in kernel.terms if term.node.line})

@@ -14,7 +14,8 @@ from rocroller.ir.nodes import Buffer
 from rocroller.passes.accesses import VECTOR_BYTES, address_of
 from rocroller.passes.fusion.terms import Fused, Term
 
-_LONGEST_UNCOPIED = 8192  # elements; and words load well enough one at a time
+_LONGEST_UNCOPIED = 8192  # elements of a shared row that loads well enough one at a time, as words always do
+_ROWS_PER_COPY = 32
 
 
 class Starts:
@@ -90,13 +91,20 @@ class Shift:
             and all(map(self.starts.facts.is_host, expr.free_variables([term.attrs["offset"]]) - {self.starts.along}))
         )
 
-    def copy_shared(self, temporary: Callable[..., Buffer]) -> list[Fused]:
+    def is_worth_copying(self, load: Term, is_looped: bool) -> bool:
+        facts, extents = self.starts.facts, self.kernel.extents
+        if is_looped:  # such rows are so long that the copies are large
+            rows = expr.product(extents[axis] for axis in self.kernel.rows or ())
+            return facts.prefers(expr.at_most(_ROWS_PER_COPY * self.starts.width, rows), "there are many rows")
+        is_long = expr.less(_LONGEST_UNCOPIED, extents[self.axis])
+        return load.node.dtype.itemsize < 4 and facts.prefers(is_long, "the rows are long")
+
+    def copy_shared(self, is_looped: bool, temporary: Callable[..., Buffer]) -> list[Fused]:
         """Have what the rows share come from a copy for each length of head. Gives the kernels that make those."""
         along, shape, copiers = self.starts.along, (self.starts.width, self.kernel.extents[self.axis]), []
         index = head, place = expr.positions(2)
         for term, offset in self.shared.items():
-            is_short = expr.at_most(shape[1], _LONGEST_UNCOPIED)
-            if term.node.dtype.itemsize >= 4 or self.starts.facts.prefers(is_short, "the rows are short"):
+            if not self.is_worth_copying(term, is_looped):
                 continue
             buffer, copies = term.attrs["buffer"], temporary(term.node.dtype, shape)
             source = {"buffer": buffer, "offset": expr.substitute(offset, {along: head + place}), "when": 1}

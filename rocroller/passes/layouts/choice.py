@@ -308,9 +308,8 @@ class LayoutChoice:
             if 1 < lanes <= _SHUFFLED_LANES:
                 return blocked(sizes, self.threads, (reduced[0], 1 - reduced[0]), {}, lanes, lanes)
         if len(order) > 1 and sizes[order[1]] > 1 and accesses and not direct and not dense:
-            return by_rows(
-                sizes, self.threads, fastest, order[1], self.rows_in_odd_words(accesses[0], fastest), self.target.wave
-            )
+            together = self.rows_in_odd_words(accesses[0], fastest)
+            return by_rows(sizes, self.threads, fastest, order[1], together, self.target.read_phases[4].banks)
         if summed and summed[0] != fastest and expr.highest(sizes[summed[0]]) % summed[1] == 0:
             runs[summed[0]] = min(summed[1], next_power_of_two(prod(sizes) // self.threads) // run) or 1
             return in_pairs(blocked(sizes, self.threads, order, runs))

@@ -84,16 +84,18 @@ def in_pairs(layout: Layout) -> Layout:
     return Layout.of(layout.rank, layout.slots, threads)
 
 
-def by_rows(sizes: Sequence[int], threads: int, along: int, across: int, together: int, wave: int) -> Layout:
+def by_rows(sizes: Sequence[int], threads: int, along: int, across: int, together: int, banks: int) -> Layout:
     """As few threads to a row as can be, so that reducing it takes few shuffles. Up to `together` adjacent rows share
     their threads.
 
-    Narrow rows of odd length may all start in nearly one bank. If the lanes along them are as many elements apart as a
-    wave has rows, no more than two lanes meet in a bank."""
+    Narrow rows of odd length may all start in nearly one bank. If the lanes along them are as many elements apart as
+    there are rows among `banks` lanes, no more than two lanes meet in a bank."""
     rows = gcd(sizes[across], threads)
     each, run = threads // rows, gcd(sizes[across] // rows, together)
     down = Digit(across, run, 1), Digit(across, sizes[across] // rows // run, rows * run)
-    apart = wave // each if together > 1 and 2 < each < wave and wave % each == 0 else 1
+    apart = banks // each if together > 1 and 2 < each < banks and banks % each == 0 else 1
+    if -sizes[along] % banks > sizes[along] // 4:  # the padding would cost more
+        apart = 1
     slots = Digit(along, apart, 1), Digit(along, _cdiv(sizes[along], each * apart), each * apart), *down
     return Layout.of(len(sizes), slots, (Digit(along, each, apart), Digit(across, rows, run)))
 
