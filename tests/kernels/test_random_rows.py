@@ -32,7 +32,7 @@ FUNCTIONS = (
     lambda x, y, w: np.where(np.arange(x.shape[1]) % 3 == 0, x, x.max(1, keepdims=True)),
     lambda x, y, w: (x * y).astype(np.float32).sum(1),
     lambda x, y, w: (x.argmax(1), (x + w).argmin(1)),
-    lambda x, y, w: (x + y).astype(np.float32).sum(0),
+    lambda x, y, w: np.minimum(x, y).astype(np.float32).sum(0),  # under 2**24, so exact in any order
     lambda x, y, w: (x.max(0), y.argmax(0)),
     lambda x, y, w: x.astype(np.float32).sum(),
     lambda x, y, w: x.T.copy(),
