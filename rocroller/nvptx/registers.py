@@ -8,7 +8,7 @@ from rocroller.ir.plan import Launch
 
 _UNIT_REGISTERS, _LANE_REGISTERS = 64 << 10, 255
 _LIMITS = (48, 64, 80, 96, 128, 168)  # past each of these, fewer workgroups share a compute unit
-_SPARE, _AMPLE = 16, 24  # for all but a row's elements
+_SPARE, _AMPLE = 16, 28  # for all but a row's elements
 _SMALL_CLUSTER = 4  # workgroups, which wait little for each other
 _VECTOR_BYTES = 16
 _OF_PRODUCTS = frozenset({ops.MMA, ops.GROUP_MMA, ops.BULK_LOAD, ops.BULK_STORE})

@@ -167,6 +167,13 @@ def test_a_transposition_loads_narrow_odd_rows_as_vectors(shape, dtype, target):
     np.testing.assert_array_equal(out, (x - y).mT + np.arange(shape[-1]).astype(dtype)[:, None])
 
 
+@pytest.mark.parametrize(("shape", "tiles"), [((1 << 21, 8, 8), 1 << 15), ((1, 1 << 26, 2), 1 << 14)])
+def test_a_transposition_of_short_rows_fills_its_tiles(shape, tiles):
+    x = np.empty(shape, np.float16)
+    (launch,) = rr.kernel(lambda x: x.mT.copy()).compile(x, target="gfx942").launches(x)
+    assert np.prod(launch.grid) == tiles
+
+
 def test_a_row_just_past_a_power_of_two_has_that_tile_and_one_scalar_load():
     compiled = rr.kernel(softmax).compile(rr.spec((32768, 4097), rr.float16), target="sm_90")
     assert "by 4096 of" in compiled.explain()

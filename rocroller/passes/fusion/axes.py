@@ -285,7 +285,7 @@ def _whole_axes(
     if prod(tiling.size_class(facts.example(extent), 2)[1] for extent in extents.values()) > limit:
         facts.prefers(expr.less(limit >> len(extents) - 1, expr.product(extents.values())), "the rows are long")
         return None
-    sizes, least, shortest = {}, {}, 4 if len(extents) == 1 else 1
+    sizes, least, shortest = {}, {}, 1 if len(extents) > 1 else 2 if is_large else 4
     for axis, extent in extents.items():
         if isinstance(extent, int):
             sizes[axis] = max(extent, 1)

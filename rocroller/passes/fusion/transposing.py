@@ -15,7 +15,8 @@ from rocroller.passes.fusion.terms import Fused
 from rocroller.passes.tiling import at_most, next_power_of_two, shrunk
 
 _SHORT, _LONG = 64, 128  # a tile's usual sides
-_NARROW_LOADED, _NARROW_STORED = 20, 32  # rows no longer than these move with their neighbours, as one stretch
+_NARROW_LOADED, _NARROW_STORED = 18, 32  # rows no longer than these move with their neighbours, as one stretch
+_NARROW_SIDES = (2, 4, 8, 16, 24, 32)
 _WHOLE_LOADED = (32, 48, 64, 80)  # sides that hold all of a row
 _WHOLE_STORED = (48, 64, 80, 96, 112, 128, 160, 192, 224)
 _FEW_LONG = 4 * _LONG  # elements in a row, whose last long tile may be nearly empty
@@ -28,18 +29,26 @@ class TransposedTile(NamedTuple):
 
 
 def transposed_tile(kernel: Fused, axes: list[int], itemsize: int, context: Context) -> TransposedTile | None:
-    """None where one side's rows are so short that the usual tile serves."""
+    """None for a batch of matrices so small that the usual tile, which may take several, serves better."""
     stored = contiguous_axis(kernel.statements[0].attrs["offset"], tuple(kernel.extents))
     along, across = sorted(axes, key=lambda axis: axis != stored)
-    height, width = kernel.extents[along], kernel.extents[across]
-    if at_most(height, _NARROW_STORED, context) or at_most(width, _NARROW_LOADED, context):
+    height, width, staged = kernel.extents[along], kernel.extents[across], context.target.shared_bytes // 4
+    for short, long, limit in ((across, along, _NARROW_LOADED), (along, across, _NARROW_STORED)):
+        if at_most(kernel.extents[short], limit, context):
+            side = next(size for size in _NARROW_SIDES if at_most(kernel.extents[short], size, context))
+            area = shrunk(min(_SHORT * _LONG, next_power_of_two(staged // itemsize + 1) // 2), context)
+            length = max(area // next_power_of_two(side), 1)
+            is_short = at_most(kernel.extents[long], 4 * length, context)
+            return None if is_short else TransposedTile({short: side, long: length}, (short, long), None)
+    if at_most(width, _SHORT, context) and at_most(height, _SHORT, context):
         return None
     whole = next((size for size in _WHOLE_STORED if at_most(height, size, context)), None)
     if whole:
-        rows, columns = whole, _LONG if itemsize < 4 and whole < _SHORT + _LONG else _SHORT
+        is_wide = itemsize < 4 and whole < _SHORT + _LONG and not at_most(width, _SHORT, context)
+        rows, columns = whole, _LONG if is_wide else _SHORT
     else:
         rows, columns = _sides(height, width, itemsize, context)
-    room = shrunk(next_power_of_two(context.target.shared_bytes // 4), context)
+    room = shrunk(next_power_of_two(staged), context)
     columns = min(columns, max(room // itemsize // next_power_of_two(rows), 1))
     # Neighbouring tiles share cache lines, so the axis that has fewer tiles runs faster.
     order = (along, across) if at_most(width * rows - height * columns, 0, context) else (across, along)
