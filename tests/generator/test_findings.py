@@ -183,3 +183,25 @@ def test_a_product_whose_depth_is_a_constant_zero_reads_nothing(device):
 def test_an_empty_array_takes_any_empty_shape(device):
     kernel = rr.kernel(lambda x, n: x[:0].reshape(0, n) + 1)
     assert kernel(np.ones((2, 8), np.float32), 64).shape == (0, 64)
+
+
+@pytest.mark.parametrize("stages", [None, 3])
+def test_each_trip_looks_up_in_its_own_table(device, stages):
+    @rr.kernel(stages=stages)
+    def decode(tables, codes, out):
+        for m in rr.grid(codes.shape[0], 32):
+            own, total = codes[m], rr.zeros(m, rr.int32)
+            for row in rr.range(tables.shape[0]):
+                total += np.take_along_axis(tables[row, :256] * 2, own, 0)
+            out[m] = total
+
+    rng = np.random.default_rng(0)
+    tables, codes = rng.integers(-99, 99, (12, 256), np.int32), rng.integers(0, 256, 40, np.int32)
+    decode(tables, codes, out := np.zeros(40, np.int32))
+    assert (out == 2 * tables[:, codes].sum(0)).all()
+
+
+def test_a_product_in_a_workgroup_of_part_waves_is_little_code():
+    specs = rr.spec((32, 520), rr.int8), rr.spec((520, 16), rr.int8)
+    compiled = rr.kernel(lambda a, b: a @ b, workgroup=40).compile(*specs, target="sm_90")
+    assert compiled.assembly.count("\n") < 10_000

@@ -131,6 +131,8 @@ def _suits_group(product: Node, pair: tuple[DType, DType], threads: int, context
 def product_form(products: Sequence[Node], context: Context) -> ProductForm:
     forms = [_form(product, context) for product in products]
     widest = max(forms, key=lambda form: form.itemsize / form.packing)
+    if prod(context.config.workgroup_shape or (0,)) % context.target.wave:  # matrix instructions take whole waves
+        widest = widest._replace(is_native=False)
     return widest._replace(block=gcd(*[form.block for form in forms]), sums=max(form.sums for form in forms))
 
 

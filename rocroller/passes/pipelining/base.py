@@ -52,12 +52,14 @@ class Pipeline:
     def _predictable(self) -> dict[Node, dict[Node, None]]:
         written, unknown = written_by(self.body.body), set(self.body.params)
         bound = {variable for node in self.body.body for variable in node.bound_variables}
+        tables = {node.args[0] for node in self.body.walk() if node.op is ops.LOOK_UP}  # which are read at one address
         cones: dict[Node, dict[Node, None]] = {}
         for node in self.body.body:
             if node.op is ops.LOAD:
                 is_known = not node.args and not self.aliasing.may_overlap_any(node.attrs["buffer"], written)
             else:
-                is_known = node.op is ops.TO_SHARED or (node.op.effect is ops.Effect.PURE and node.op is not ops.DOT)
+                is_pure = node.op.effect is ops.Effect.PURE and node.op is not ops.DOT
+                is_known = is_pure or (node.op is ops.TO_SHARED and node not in tables)
             if is_known and not node.regions and unknown.isdisjoint(node.args) and bound.isdisjoint(variables_of(node)):
                 cones[node] = {x: None for arg in node.args for x in cones.get(arg, ())} | {node: None}
             else:
