@@ -52,7 +52,6 @@ CASES += [(kind, n) for kind in BY_ROWS for n in (17, 1000, 4096, 4097, 50_257, 
 
 
 def random_cases(count):
-    """Nothing is fitted to these lengths."""
     chance = Random(2027)
     return [(kind, round(2 ** chance.uniform(1, 18))) for kind in BY_ROWS for _ in range(count)]
 
