@@ -121,7 +121,7 @@ def launch():
         for run in (rr.emulator.run, rr.emulator.profile):
             try:
                 run(code_object, launch.kernel, launch.grid, launch.workgroup, launch.args)
-            except (TypeError, ValueError) as error:  # the arguments no longer suit the kernel
+            except (TypeError, ValueError) as error:  # the arguments do not suit the damaged kernel
                 if launch.kernel not in str(error):
                     raise
 

@@ -100,7 +100,7 @@ def excludes_mfma(row: Row) -> bool:
 
 def latency(instruction: Instruction) -> int:
     """From its issue until any instruction can use its result. An MFMA that only accumulates onto the result need wait
-    no longer than `pipe_cycles`."""
+    at most `pipe_cycles`."""
     if instruction.row.matrix:
         return ISSUE * (instruction.passes + 4)  # guide: its passes, and the wait states beyond them
     return _row_cycles(instruction.row)[2]

@@ -165,7 +165,7 @@ class Replay:
                 return "the waves meet different numbers of barriers"
             freed = np.triu(_unordered(accesses, paths, after) & ~_unordered(accesses, paths, before))
             if any(_conflict(accesses[first], accesses[second]) for first, second in np.argwhere(freed).tolist()):
-                return "two accesses to the same bytes are no longer ordered"
+                return "the mutant leaves two accesses to the same bytes unordered"
         return None
 
     def repeats(self, address):

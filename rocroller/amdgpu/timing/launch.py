@@ -160,7 +160,7 @@ def _matrix_utilization(timelines: Sequence[Timeline], loop: tuple[int, int] | N
         order = np.argsort((starts - stalls)[inside])
         begins, ends = (starts - stalls)[inside][order], (starts + np.maximum(issue, matrix))[inside][order]
         ends = np.maximum.accumulate(ends)
-        begins[1:] = np.maximum(begins[1:], ends[:-1])  # the spans no longer overlap
+        begins[1:] = np.maximum(begins[1:], ends[:-1])  # so that no spans overlap
         elapsed += (ends - begins).sum()
         if matrix.any():
             borders = np.sort(np.append(starts[matrix > 0], (starts + matrix)[matrix > 0]))

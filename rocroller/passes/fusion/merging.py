@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from rocroller.ir import expr, ops
 from rocroller.ir.expr import Expr, Index
+from rocroller.ir.facts import Facts
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.terms import Fused
 
@@ -19,17 +20,18 @@ def merge_axes(kernel: Fused, context: Context) -> None:
                 _merge_pair(kernel, outer, inner, context)
 
 
+def continues(x: Expr, outer: int, inner: int, length: Index, facts: Facts) -> Index:
+    """The condition that `x` gains as much from the end of a row to the start of the next as it does within one."""
+    across, along = expr.slope(x, expr.position(outer)), expr.slope(x, expr.position(inner))
+    if across is None or along is None or not facts.is_host(across) or not facts.is_host(along):
+        return 0
+    return expr.equal(across, along * length)
+
+
 def _merge_pair(kernel: Fused, outer: int, inner: int, context: Context) -> None:
     facts, slow, fast, length = context.facts, expr.position(outer), expr.position(inner), kernel.extents[inner]
-
-    def continues(x: Expr) -> Index:
-        across, along = expr.slope(x, slow), expr.slope(x, fast)
-        if across is None or along is None or not facts.is_host(across) or not facts.is_host(along):
-            return 0
-        return expr.equal(across, along * length)
-
     conditions = {
-        x: continues(x)
+        x: continues(x, outer, inner, length, facts)
         for term in kernel.terms
         for x in term.attrs.values()
         if isinstance(x, Expr) and (slow in x.free or fast in x.free)

@@ -19,6 +19,7 @@ from rocroller.ir.nodes import Node, Program, Region, Shape
 from rocroller.ir.reshapes import Group, coordinates_of, flat_position, groups_of
 from rocroller.passes.context import Context
 from rocroller.passes.fusion.cuts import is_inline
+from rocroller.passes.fusion.merging import continues
 from rocroller.passes.simplify import drop_dead_nodes
 
 _MOST_FOLLOWING = 256  # nodes after a reshape, or a long chain of them would take quadratic time
@@ -42,11 +43,7 @@ class _Reshape:
         return expr.substitute(x, dict(zip(expr.positions(len(inverse)), inverse, strict=True)))
 
     def runs_on(self, x: Expr, axes: list[int], facts: Facts) -> bool:
-        """Whether it gains as much from the end of a row to the start of the next as it does within one."""
-        steps = {axis: step for axis in axes if (step := expr.slope(x, expr.position(axis))) is not None}
-        if len(steps) < len(axes) or not all(map(facts.is_host, steps.values())):
-            return False
-        follows = (expr.equal(steps[outer], steps[inner] * self.new[inner]) for outer, inner in pairwise(axes))
+        follows = (continues(x, outer, inner, self.new[inner], facts) for outer, inner in pairwise(axes))
         return facts.holds(expr.all_of(follows), "the rows of each array follow one another in memory")
 
 

@@ -78,7 +78,7 @@ class Shift:
         return inherits or self.starts.along in expr.free_variables(own)
 
     def moved(self, term: Term, place: Index, stretch: str) -> dict[str, object]:
-        attrs = {name: expr.substitute(x, {self.starts.along: place}) for name, x in term.attrs.items()}
+        attrs = term.attrs_at(self.starts.along, place)
         return attrs | {"stretch": stretch} if "buffer" in attrs else attrs
 
     def is_shared_by_rows(self, term: Term) -> bool:

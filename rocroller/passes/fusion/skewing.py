@@ -47,38 +47,31 @@ def skew_of(kernel: Fused, along: int, across: int, cuts_stores: bool, facts: Fa
     store, *others = kernel.statements
     if others or store.op is not ops.STORE or len(store.operands) > 1 or store.attrs["when"] != 1:
         return None
-    if _row_strides(kernel, store, along, facts) is None:
+    if (strides := _row_strides(kernel, store, along, facts)) is None:
         return None
     stored, loaded = Cut(along, kernel.extents[along]), Cut(across, kernel.extents[across])
-    stored = _between_sectors(kernel, store, stored, facts) if cuts_stores else stored
+    stored = _between_sectors(store, strides, stored, facts) if cuts_stores else stored
     starts = _loads_to_align(kernel, across, facts)
     if not (stored.overlap or starts) or Aliasing(facts).may_overlap_any(store.attrs["buffer"], kernel.reads):
         return None  # a tile would read what its neighbour writes
     values, place, windows = [term for term in kernel.terms if term is not store], expr.position(across), {}
+    row = expr.position(along)
     if starts:
         width, distance = starts.width, starts.first % starts.width
         loaded = loaded._replace(overlap=width, distance=distance)
         kernel.extents[across] = expr.cdiv(loaded.length + width - 1, width) * width
         for term in values:
             aligned = {"offset": starts.of(term) // width * width + place} if term in starts.accesses else {}
-            term.attrs = {
-                name: expr.substitute(x, {place: place - distance}) for name, x in term.attrs.items()
-            } | aligned
+            term.attrs = term.attrs_at(place, place - distance) | aligned
         is_own = expr.all_of([expr.at_most(distance, place), expr.less(place - distance, loaded.length)])
-        windows = dict.fromkeys(starts.accesses, _later(is_own, stored))
+        windows = dict.fromkeys(starts.accesses, expr.substitute(is_own, {row: row - stored.overlap}))
     for term in values:
         moves = along in kernel.axes_in([*term.attrs.values(), *term.index])
-        term.attrs = {name: _later(x, stored) for name, x in term.attrs.items()}
+        term.attrs = term.attrs_at(row, row - stored.overlap)
         if moves and "when" in term.attrs:
-            term.attrs["when"] = expr.all_of([term.attrs["when"], expr.at_most(stored.overlap, expr.position(along))])
+            term.attrs["when"] = expr.all_of([term.attrs["when"], expr.at_most(stored.overlap, row)])
     kernel.extents[along] += stored.overlap
     return Skew(stored, loaded, windows)
-
-
-def _later(x: Index, cut: Cut) -> Index:
-    along = expr.position(cut.axis)
-    moved: Index = expr.substitute(x, {along: along - cut.overlap})
-    return moved
 
 
 def _row_strides(kernel: Fused, access: Term, axis: int, facts: Facts) -> list[Index] | None:
@@ -89,9 +82,9 @@ def _row_strides(kernel: Fused, access: Term, axis: int, facts: Facts) -> list[I
     return None if axis in rows or len(strides) < len(rows) else strides
 
 
-def _between_sectors(kernel: Fused, store: Term, cut: Cut, facts: Facts) -> Cut:
-    sector, strides = SECTOR_BYTES // store.attrs["buffer"].dtype.itemsize, _row_strides(kernel, store, cut.axis, facts)
-    if facts.prefers(expr.all_of(expr.zero(x % sector) for x in strides or ()), "the result's rows are aligned"):
+def _between_sectors(store: Term, strides: list[Index], cut: Cut, facts: Facts) -> Cut:
+    sector = SECTOR_BYTES // store.attrs["buffer"].dtype.itemsize
+    if facts.prefers(expr.all_of(expr.zero(x % sector) for x in strides), "the result's rows are aligned"):
         return cut
     return cut._replace(overlap=sector, distance=(store.attrs["offset"] - expr.position(cut.axis)) % sector)
 

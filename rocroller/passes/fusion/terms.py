@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rocroller.ir import expr, ops
-from rocroller.ir.expr import Index
+from rocroller.ir.expr import Index, Var
 from rocroller.ir.nodes import Buffer, Node, Shape
 
 Rows = tuple[Shape, tuple[int, ...]]  # what a reduction or a scan takes, and along which axes
@@ -28,6 +28,10 @@ class Term:
 
     def locate(self, x: Any) -> Any:
         return expr.substitute(x, dict(zip(expr.positions(len(self.index)), self.index, strict=True)))
+
+    def attrs_at(self, along: Var, place: Index) -> dict[str, Any]:
+        """Its attributes with another place along an axis."""
+        return {name: expr.substitute(x, {along: place}) for name, x in self.attrs.items()}
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from rocroller.passes.fusion.terms import Fused
 from rocroller.passes.tiling import at_most, next_power_of_two, shrunk
 
 _SHORT, _LONG = 64, 128  # a tile's usual sides
-_NARROW_LOADED, _NARROW_STORED = 18, 32  # rows no longer than these move with their neighbours, as one stretch
+_NARROW_LOADED, _NARROW_STORED = 18, 32  # rows up to these lengths move with their neighbours, as one stretch
 _NARROW_SIDES = (2, 4, 8, 16, 24, 32)
 _WHOLE_LOADED = (32, 48, 64, 80)  # sides that hold all of a row
 _WHOLE_STORED = (48, 64, 80, 96, 112, 128, 160, 192, 224)

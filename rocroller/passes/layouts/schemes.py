@@ -93,9 +93,8 @@ def by_rows(sizes: Sequence[int], threads: int, along: int, across: int, togethe
     rows = gcd(sizes[across], threads)
     each, run = threads // rows, gcd(sizes[across] // rows, together)
     down = Digit(across, run, 1), Digit(across, sizes[across] // rows // run, rows * run)
-    apart = banks // each if together > 1 and 2 < each < banks and banks % each == 0 else 1
-    if -sizes[along] % banks > sizes[along] // 4:  # the padding would cost more
-        apart = 1
+    pads_little = -sizes[along] % banks <= sizes[along] // 4
+    apart = banks // each if together > 1 and 2 < each < banks and banks % each == 0 and pads_little else 1
     slots = Digit(along, apart, 1), Digit(along, _cdiv(sizes[along], each * apart), each * apart), *down
     return Layout.of(len(sizes), slots, (Digit(along, each, apart), Digit(across, rows, run)))
 

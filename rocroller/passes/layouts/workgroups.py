@@ -15,11 +15,10 @@ from rocroller.ir.limits import MOST_ELEMENTS_OF_A_LANE
 from rocroller.ir.nodes import Node
 from rocroller.ir.target import Target
 from rocroller.passes.context import Context
-from rocroller.passes.tiling import BRIEF_PER_LANE, WAVES, next_power_of_two
+from rocroller.passes.tiling import BRIEF_PER_LANE, LONGEST_RESIDENT_ROW, WAVES, next_power_of_two
 
 _FEWEST_ELEMENTS = 4  # of the largest tile, for each lane: one vector
 _MOST_ELEMENTS = 32  # twice as many, if all are bytes
-_LONGEST_ALONE = 16384  # elements: two workgroups with such tiles still fit a compute unit
 _CLUSTERED_ELEMENTS = 56  # for each lane, so that three workgroups fit; twice as many of 16 bits
 _CLUSTERED_THREADS = 256  # few, so that one workgroup loads while another on its unit waits for its cluster
 _BRIEF_THREADS = 512  # where a launch lasts as long as one lane's work
@@ -56,7 +55,7 @@ def choose_team(tiles: Sequence[Node], grid: Node, context: Context) -> Team:
     elements = prod(largest.sizes) if largest else 1
     most = target.largest_cluster if "may_cluster" in grid.attrs and not context.config.workgroup else 1
     cluster = min(next_power_of_two(-(-elements // (_CLUSTERED_ELEMENTS * _CLUSTERED_THREADS))), most)
-    cluster = cluster if elements > _LONGEST_ALONE else 1
+    cluster = cluster if elements > LONGEST_RESIDENT_ROW else 1
     if largest and elements > 2 * target.unit_registers * cluster:
         cause = (
             f"A tile of shape {largest.sizes} is too large for {target.name}, "
